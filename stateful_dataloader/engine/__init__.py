@@ -1,8 +1,8 @@
 """Runs a loader. docs/internals.md follows one batch, one save and one load through it.
 
-A *worker* is a copy of the dataset that can start from a state, make one batch, and report what changed. That change is
-committed only when the trainer gets the batch. So resuming, replacing a dead process and changing the number of
-processes are one operation: start these workers from the committed state.
+A *worker* is a copy of the dataset that can start from a state, make one batch, and report what changed. The change is
+*committed*, that is, added to what `state_dict()` saves, only when the trainer gets the batch. So resuming, replacing a
+dead process and changing the number of processes are one operation: start these workers from the committed state.
 
 Each row imports only from the rows below it:
 

@@ -35,7 +35,7 @@ class StateAdapter:
     # Whether the target's own `state_dict()` can be used:
 
     def starts_afresh(self) -> bool:
-        """Whether the target carries nothing over between epochs. Its state is then saved only in mid-epoch."""
+        """Whether the dataset or sampler carries nothing between epochs, so that only a mid-epoch state is saved."""
         return False
 
     def state_is_stale(self) -> bool:
@@ -53,29 +53,29 @@ class StateAdapter:
     def why_release_is_distrusted(self) -> str | None:
         """If the library's installed release may resume wrongly from a state, return a clause that says why.
 
-        The engine asks this when it loads a state from mid-epoch, which another release may have saved.
+        Asked when a mid-epoch state is loaded, since that state may have been saved under another release.
         """
         return None
 
     def why_unrepeatable(self) -> str | None:
-        """If a replay is known to give other data, as after a shuffle that the clock seeds, return a warning."""
+        """If rereading an epoch is known to give other data, as after a shuffle seeded by the clock, say so."""
         return None
 
     def replay_remedies(self) -> str | None:
-        """Return the advice to give when a replay has produced other data, or None for the general advice."""
+        """Return advice for when a resume rereads the epoch and gets other data, or None for the general advice."""
         return None
 
-    # What has to be saved beside that state:
+    # What has to be saved beside the target's own `state_dict()`:
 
     def read_epochs(self) -> dict[str, int]:
         """Return the epoch counters inside the target that its state leaves out, keyed by their paths from it.
 
-        A map-style dataset's are saved only if it has a `state_dict()`.
+        For a map-style dataset, the counters are saved only if it has a `state_dict()`.
         """
         return {}
 
     def write_epochs(self, epochs: dict[str, int]) -> None:
-        """Restore the counters from `read_epochs`. `epochs` holds every adapter's, so ignore unknown paths."""
+        """Restore the counters from `read_epochs`. Ignore unknown paths in `epochs`: they are other adapters'."""
 
     def read_shard_orders(self) -> ShardOrders:
         """Return the order of each list of shards that the library shuffled as it built the target.
@@ -117,7 +117,7 @@ class StateAdapter:
         """Called once when a worker is given the target, unless `num_workers=0`."""
 
     def at_boundary(self) -> None:
-        """Called when the target stands between two epochs: before each new epoch, and after a restore to there."""
+        """Called before each new epoch, and after a state that was saved between two epochs has been restored."""
 
     def before_epoch(self) -> None:
         """Called after `at_boundary`, when an epoch is about to start from its beginning."""
@@ -131,7 +131,7 @@ class StateAdapter:
     # For datasets that torch's loader itself shards and seeds, as it does DataPipes:
 
     def is_sharded_by_loader(self) -> bool:
-        """Whether the target relies on `shard` for its share. If so, each epoch also draws a seed for `apply_seed`."""
+        """Whether the loader must call `shard` on the target, and draw a seed for `apply_seed` in each epoch."""
         return False
 
     def shard(self, worker: int, num_workers: int, rank: Rank) -> None:

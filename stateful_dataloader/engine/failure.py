@@ -76,7 +76,7 @@ class _Verbatim(str):
 
 
 def _extend_message(error: BaseException, detail: str) -> bool:
-    """Append `detail` to the error's message. Return False, and change nothing, if its type would not show that."""
+    """Append `detail` to the error's message. If `str(error)` would not show it, change nothing and return False."""
     arguments = error.args
     if len(arguments) <= 1:
         error.args = (_Verbatim(f"{error}\n\n{detail}"),)

@@ -32,16 +32,18 @@ class EpochStart(NamedTuple):
     """What every worker is told about the epoch that begins."""
 
     number: int = 0  # the loader's epoch number
-    is_first: bool = True  # The main process knows of no earlier epoch, so the dataset is still as it was built.
+    is_first: bool = True  # No earlier epoch is known to have run, so the dataset is still as it was built.
     seed: int | None = None  # derived from the loader's `seed=` and the epoch; None without `seed=`
     shared_seed: int | None = None  # the same on all ranks, for a dataset that asks for such a seed
     dataset_epoch: int | None = None  # if set, the epoch number to pass to `set_epoch` on the worker's dataset
     # The epochs to set on objects inside the dataset that have their own `set_epoch`, by name.
     part_epochs: dict[str, int] = {}  # noqa: RUF012
-    set_again: tuple[str, ...] = ()  # the objects that need the call even if they show their number already
+    # Objects that need a `set_epoch` call even if their epoch attribute already has the right number.
+    set_again: tuple[str, ...] = ()
     # The generators that the trainer's `set_epoch` for this epoch drew from, as they were before that call.
     before_set_epoch: States = {}  # noqa: RUF012
-    trainer_waits: bool = False  # The script's thread runs none of its own code until the workers have started.
+    # The script is blocked until the workers have started, so a thread worker may briefly set the global generators.
+    trainer_waits: bool = False
     shard_count: int = 0  # how many shards a `ShardedStream` had when the epoch began, if it has more now; else 0
     # The epoch was resumed from checkpoint format 1 to 3, and keeps the behaviour of those formats until it ends: in a
     # `ShardedStream`'s `read`, `get_worker_info()` gives the real worker and not worker 0 of 1, and a batch that fails
@@ -52,7 +54,7 @@ class EpochStart(NamedTuple):
 class FinishedEpoch(NamedTuple):
     """What a worker needs to check a resume from the very end of an epoch, by making one of its batches again."""
 
-    carries_over: bool = False  # The saved worker's dataset would have lived on into the next epoch.
+    carries_over: bool = False  # The next epoch would have reused the saved worker's dataset, and not a new copy.
     saved: Frozen | None = None  # the dataset's state at the end of the epoch
     # The saved run may have called the dataset's `set_epoch` in a way that the load could not repeat. If the batch
     # comes out differently, that may be the only cause, so the worker just logs it.
@@ -62,7 +64,7 @@ class FinishedEpoch(NamedTuple):
 class Check(NamedTuple):
     """Asks a resuming worker to make an already delivered batch again, to verify that its restored state is right."""
 
-    check_batches: CheckBatches  # the batches to make again, with the fingerprints that they should have
+    check_batches: CheckBatches  # the batches to make again, with the checksums that they should have
     # Set if the saved epoch has no batch left. The worker then only checks `check_batches.first`, and begins no epoch.
     finished: FinishedEpoch | None = None
 
@@ -83,7 +85,8 @@ class Task(NamedTuple):
     indices: Any = None  # what the sampler gave for this batch
     places: Sequence[int] | None = None  # each sample's position in the epoch over all ranks, which seeds it
     positions: Sequence[int] = ()  # where the indices stand in this rank's own order; not sent to a process
-    origin: Any = None  # the sampler's state before it gave the indices, to get them again; not sent to a process
+    # the sampler's state before this batch, from which a resume can redraw it; not sent to a process
+    origin: Any = None
     is_check_batch: bool = False  # A resume may make this batch again to verify itself, so it needs a checksum.
 
 
@@ -101,8 +104,8 @@ class Skipped(NamedTuple):
 # What one batch cost: the seconds spent on fetching, on collating and on the snapshot, and the bytes of state sent.
 Cost = tuple[float, float, float, int]
 
-# What a later resume needs to make a batch again and compare it (see `CheckBatch`): the batch's fingerprint, the
-# states of the main process's generators that it drew from, and whether making it again would reopen a finished shard.
+# What a later resume needs to make a batch again and compare it (see `CheckBatch`): the batch's checksum, the states of
+# the main process's generators that it drew from, and whether making it again would reopen a finished shard.
 Evidence = tuple[int, States, bool]
 
 
@@ -142,8 +145,8 @@ class Reply(NamedTuple):
 def split_request(request: Request) -> tuple[Any, bytes]:
     """Split a request for sending to a process: the user's objects (or None), and a pickled *label* with the rest."""
     if isinstance(request, Start):
-        # Fast path, since a new epoch waits for this message. With no state and no check, the request holds none of the
-        # user's objects, so all of it goes into the label.
+        # Fast path, since a new epoch waits for this message. Without `state` and `check`, the request holds none of
+        # the user's objects, so all of it goes into the label.
         if request.state is None and request.check is None:
             return None, pickle.dumps((request.worker, None, None, False, *request.epoch), 5)
         return request, pickle.dumps((request.worker, None, None, False), 5)
@@ -171,7 +174,7 @@ def join_request(parcel: Parcel) -> Request | Reply:
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
     """Split a reply for sending to the trainer: its batch, and a pickled *label* with all the other fields."""
-    # The slices are the fields that `join_reply` only passes on: those between `samples` and `failure`, and those
+    # `join_reply` passes the two slices on unread. They hold the fields between `samples` and `failure`, and the fields
     # between `failure` and `size`.
     label = reply.worker, reply.samples, reply.failure, transport_seconds, reply[3:5], reply[6:-1]
     return reply.batch, pickle.dumps(label, 5)
@@ -180,7 +183,7 @@ def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:
 def join_reply(parcel: Parcel, request: Request) -> tuple[Reply, float, bool]:
     """Rebuild the reply to `request`. Also return the worker's `transport_seconds`, and whether the batch unpickled.
 
-    If it did not, the reply has a failure in place of the batch, and keeps its state update.
+    If the batch could not be unpickled, the reply has a `failure` in its place, but still has the state `update`.
     """
     worker, samples, failure, seconds, before_failure, after_failure = pickle.loads(parcel.label)
     batch = None

@@ -7,7 +7,7 @@ A call goes down this list, and never back up:
 | `iterator.py`   | the object that `iter(loader)` returns                                             |
 | `controller.py` | decides which of the script's iterators is its training loop                       |
 | `starting.py`   | moves the loader to a new epoch, as `resuming.py` does to a loaded one             |
-| `manager.py`    | holds where the loader stands, and makes its checkpoint                            |
+| `manager.py`    | holds the current epoch and any loaded state, and saves them                       |
 | `epoch.py`      | one pass over the data, and its state as of the last batch that the trainer got    |
 | `builder.py`    | makes the sampler's reader, the workers and the scheduler of an epoch              |
 | `scheduler.py`  | asks the workers for batches ahead of time, and hands them out in order            |
@@ -15,8 +15,8 @@ A call goes down this list, and never back up:
 The other files, by what they are for:
 
 Loops
-    following.py       the rules for which iterator the state follows, as pure functions
-    passes.py          the live iterators, as those rules see them
+    following.py       the rules for which iterator's position `state_dict()` saves, as pure functions
+    passes.py          keeps track of the live iterators, for `following.py`
     lifecycle.py       an epoch's phases and the loader's epoch numbers, as pure functions
     bookmarks.py       undoes a `next(iter(loader))`
     loops.py           `epochs()` and `cycle()`
@@ -29,11 +29,11 @@ An epoch at work
     worker_group.py    the workers on their pool, with the latest state of each
     staging_thread.py  pins or moves the next batch while the trainer computes
 Saving
-    saving.py          turns an epoch's committed state into the state to save
+    saving.py          turns an epoch's state as of its last batch into the state to save
     history.py         the last few states, for `state_dict(after_batch=n)`
     signature.py       what a state and its loader must agree on
 Loading, which `resuming.py` drives
     loaded.py          what a loaded checkpoint means for the next loop
     restoring.py       gives the dataset and the sampler their states
-    checking.py        makes a batch again, if the loaded epoch has none left
+    checking.py        verifies a state whose epoch has no batch left, by making an old batch again
 """

@@ -1,11 +1,11 @@
 """Undoes a `next(iter(loader))`, which scripts use to look at a batch, by going back to the place before it.
 
     loader.load_state_dict(state)
-    print(next(iter(loader)))       # This `iter()` first makes a bookmark. Nobody knows yet that it is only a look.
-    for batch in loader:            # Now that is known, so this `iter()` returns to the bookmark.
-        ...                         # The loop gets the printed batch again, as the unbroken run would have.
+    print(next(iter(loader)))       # This `iter()` may begin a training loop, but first it bookmarks the state.
+    for batch in loader:            # The last iterator gave only one batch, so this `iter()` goes back to the bookmark.
+        ...                         # The loop gets the printed batch again, as if the `print` had never run.
 
-Returning is a load of the bookmark's checkpoint, except that it keeps what the script has changed in between.
+Going back loads the bookmark's checkpoint, but keeps any changes that the script itself has made in between.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Bookmark(NamedTuple):
     rng: MainRng  # a copy of the generators that the shuffle, the sampler and the dataset draw from
     program: ProgramSnapshot | None  # the script's global generators, which starting an epoch advances
     status: LoaderStatus
-    loaded: LoadedCheckpoint | None  # set if a loaded checkpoint was waiting for its iterator
+    loaded: LoadedCheckpoint | None  # set if a checkpoint had been loaded, and had given no batch yet
 
     def is_inside(self, epoch: int) -> bool:
         """Whether the bookmark was made in the epoch numbered `epoch`, before that epoch finished."""
@@ -69,9 +69,9 @@ def return_to(manager: EpochManager, bookmark: Bookmark, settings: Settings) -> 
     if not look.is_open:
         look.stop()
 
-    # Restore the dataset and the sampler. In two cases, restore only their epoch numbers, and otherwise leave them as
-    # torch would: the script has changed them since the iterator last ran, or the iterator read a whole epoch that did
-    # not come from a loaded checkpoint.
+    # Restore the dataset and the sampler. But if the script has changed them since the iterator last ran, or the
+    # iterator read a whole epoch that did not come from a loaded checkpoint, restore only their epoch numbers, and
+    # leave the rest of their state as torch would.
     checkpoint = bookmark.checkpoint
     is_untouched = when_left is not None and when_left.snapshots == now.snapshots
     restores = is_untouched and (bookmark.loaded is not None or not look.status.state.finished)
@@ -83,7 +83,8 @@ def return_to(manager: EpochManager, bookmark: Bookmark, settings: Settings) -> 
         if checkpoint.early_exit and not bookmark.loaded:
             checkpoint = checkpoint._replace(early_exit=EarlyExit(is_over=True))
 
-    # Restore the generators that they hold, except any that the script has changed since the undone iterator last ran.
+    # Restore `generator=` and the generators inside the dataset and the sampler, except any that the script has changed
+    # since the undone iterator last ran.
     rng = bookmark.rng.fork()
     held = bookmark.rng.parked or {}
     if bookmark.loaded and checkpoint.state.batches and settings.seed is None and (made := now.held.keys() - held):

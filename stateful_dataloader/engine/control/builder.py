@@ -2,7 +2,7 @@
 
 A new epoch and a resumed one differ only in the state that they are built from:
 
-    builder.begin(state, reader, kept, skip)     # `EpochStarter` has made `state`, with new or persistent workers.
+    builder.begin(state, reader, kept, skip)     # `state` is from `EpochStarter`; `kept` are any persistent workers.
     builder.resume(state, skip)                  # `state` is from a checkpoint, or from before a Ctrl-C.
 """
 
@@ -58,7 +58,7 @@ _HAS_STATE = (
 
 @dataclass(frozen=True)
 class EpochBuilder:
-    """Builds an epoch's sampler reader, workers and scheduler from the loader's objects below. It is immutable."""
+    """Builds an epoch's sampler reader, workers and scheduler. Its fields are the parts of the loader that they use."""
 
     settings: Settings
     objects: UserObjects
@@ -94,12 +94,14 @@ class EpochBuilder:
         config = state.config._replace(object_epochs=epochs.read())
         if not self.settings.is_stream:
             config = config._replace(batch_size=batching_of(self.settings).size)
-        # A checkpoint holds only those of the dataset's generators that have changed since the epoch began.
+        # A checkpoint leaves out any of the dataset's generators that had not changed since the epoch began, so fill
+        # those in from the live dataset.
         if config.num_workers:
             config = config._replace(main_generators=self.objects.dataset.private.read() | config.main_generators)
         reader = self.make_reader(config, state.sampler)
         if reader:
-            # A sampler that prefetching had exhausted is not checked by `reader.resume()`, so check it here.
+            # `reader.resume()` verifies a sampler that has indices left. If prefetching had exhausted the sampler,
+            # verify it here, by drawing its first batch again.
             if checks_itself and self.settings.checks_itself:
                 reader.check_first_batch()
             reader.resume()
@@ -109,10 +111,10 @@ class EpochBuilder:
                 with private.kept():
                     epochs.write(config.object_epochs)
             elif reader.state.pulled and not has_method(reader.batching.sampler, "__len__"):
-                # A sampler without a length may restart its inner samplers for ever, so the interrupted epoch may never
-                # end, and `impose` would never be undone. Undo it now for the inner samplers, so that they get the
-                # number from the script's last `set_epoch`. Their running order stays, since they read the number only
-                # when they restart.
+                # `impose` has set the samplers to the saved epoch number until this epoch ends. But a sampler without a
+                # length may restart its inner samplers for ever, and never end. So give the inner samplers the number
+                # from the script's last `set_epoch` now. They read it only when they restart, so their present order is
+                # not affected.
                 epochs.lift([name for name, link in self.settings.samplers.items() if is_ours_or_torchs(link)])
         is_checked = self.settings.checks_itself and (checks_itself or self.settings.is_stream)
         checks = [Check(each) for each in state.check_batches if is_checked]
@@ -121,7 +123,7 @@ class EpochBuilder:
         return scheduler
 
     def finish_prefetched(self, state: EpochState) -> EpochState:
-        """Return `state` as it is once the workers have made all the batches that were requested ahead.
+        """Return the state that the workers reach from `state` by making all the batches that were prefetched.
 
         After a `break`, persistent workers still make those batches, which advances their copies of the dataset.
         """
@@ -155,7 +157,7 @@ class EpochBuilder:
                 # New workers copy the dataset, so give its generators the states that they had at the epoch's start.
                 private.write(config.main_generators)
                 pool = self._make_pool(worker_config)
-        else:  # An epoch that began with `num_workers=0` must finish in this process, whose generators it draws from.
+        else:  # An epoch begun with `num_workers=0` draws from this process's generators, so it must finish here.
             local = make_local_worker(worker_config, self.objects.dataset, self.rng, self._maker_class())
             pool = InlinePool([local])
         states = WorkerStates(self.warn, self._duplicates(config), self.objects.epochs.read)
@@ -175,7 +177,7 @@ class EpochBuilder:
     def _extra_workers(
         self, pool: Pool, supervisor: Supervisor, states: WorkerStates, config: EpochConfig
     ) -> ExtraWorkers | None:
-        """Return what grows the pool towards `max_workers`, or None if it is not to grow."""
+        """Return the object that adds workers up to `max_workers`, or None if no workers are to be added."""
         most = self.settings.max_workers
         if self.sizer is None or most is None or not 0 < config.num_workers < most:
             return None
@@ -258,10 +260,10 @@ class EpochBuilder:
         return scheduler
 
     def _must_await_start(self, state: EpochState, workers: WorkerGroup, warm: bool) -> bool:
-        """Whether `iter()` must wait until `workers` have started at `state`. `warm` workers ran the last epoch too."""
+        """Whether `iter()` must wait until `workers` have started. `warm` means that they are not newly created."""
         has_set_epoch = self.objects.epochs.dataset_has_set_epoch()
         # As with torch's loader, user code that runs as an epoch starts, such as a stream's `__iter__`, must be done
-        # when `iter()` returns. That holds without workers, and for persistent ones that already run.
+        # when `iter()` returns, if there are no workers or if persistent workers are being reused.
         runs_users_code = self.objects.dataset.has_state() or self.settings.is_stream or has_set_epoch
         if workers.pool.is_inline or (warm and runs_users_code):
             return True
@@ -273,9 +275,9 @@ class EpochBuilder:
     def _on_present_workers(self, state: EpochState) -> EpochState:
         """Return `state` converted to the loader's present `num_workers`, if it was saved with another number.
 
-        That is impossible for a stream, or if the saved workers' copies of the dataset have state besides random
-        generators. Then `state` is returned unchanged, and the present processes run the saved workers between them
-        until the epoch ends.
+        No conversion is possible for a stream, or if the saved workers' copies of the dataset have state besides random
+        generators. In those cases `state` is returned unchanged: the epoch keeps its saved number of dataset copies,
+        and the present processes share them out.
         """
         settings = self.settings
         config = state.config

@@ -1,6 +1,6 @@
 """Checks a loaded checkpoint whose epoch has no batch left, by making one of that epoch's batches again.
 
-In mid-epoch, the workers check themselves as they resume. Here none will resume, so they are started only for this:
+In mid-epoch, each worker makes that check as it resumes. Here none will resume, so workers are started just to check:
 
     loader.load_state_dict(state)       # Saved after epoch 2. A worker makes a batch of epoch 2, and is stopped.
     for batch in loader: ...            # Epoch 3 begins as it would have without the check.
@@ -39,7 +39,8 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     finished = FinishedEpoch(config.workers_carry_over, saved, _may_lack_set_epoch(checkpoint, objects))
     check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)
     has_other_batches = settings.is_stream and config.batch_size != settings.batch_size
-    # Without snapshots, a stateful stream could remake the epoch's first batch only by replaying the epoch before.
+    # Skip the check for a stateful stream without snapshots: to make this epoch's first batch again, it would have to
+    # read the whole previous epoch.
     is_far_back = settings.is_stream and not settings.snapshot_every_n_steps and objects.dataset.has_state()
     rng.seed_as_in(checkpoint.rng)
     with rng.kept(), GlobalGenerators().kept(), _in_saved_epoch(state, objects):
@@ -59,7 +60,7 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
 
 
 def log_if_sources_have_moved(state: EpochState, objects: UserObjects) -> None:
-    """Log it if `state` needs a pipeline as it was built, but this process has read the pipeline since."""
+    """Log a warning if `state` is from before a pipeline's first batch, but this process has already read from it."""
     if objects.dataset.was_iterated and lacks_start_of_sources(objects.dataset, next(iter(state.workers), None)):
         logger.warning(
             "This resume may not be exact: the pipeline has been read, and the state is from before its first batch. "
@@ -80,15 +81,17 @@ def _in_saved_epoch(state: EpochState, objects: UserObjects) -> Iterator[None]:
 def _may_lack_set_epoch(checkpoint: Checkpoint, objects: UserObjects) -> bool:
     """Whether the saved run may have called the dataset's `set_epoch` in a way that the load has not repeated."""
     state = checkpoint.state
-    # A load inside an epoch makes no call if the dataset has the epoch's number already, as from a `state_dict()` or
-    # from a call before the load, which drew other random numbers.
+    # A load in mid-epoch does not call `set_epoch` if the dataset already has the right epoch number. But that number
+    # may have come from its `load_state_dict`, or from a call before the load that drew other random numbers.
     is_in_state = checkpoint.rng.has_set_epoch and objects.dataset.has_state()
     if not state.finished and (checkpoint.rng.before_set_epoch or is_in_state):
         return objects.epochs.dataset_has_set_epoch()
-    # The saved run called `set_epoch` for a later epoch, but never for this one. No call can make it unset again.
+    # The saved run called `set_epoch` for a later epoch, but never for this one. The load has repeated the later call,
+    # and cannot take the dataset back to how it was before any call.
     if not state.config.announce_epoch and checkpoint.object_epochs != state.config.object_epochs:
         return objects.epochs.dataset_has_set_epoch()
-    # `loader.set_epoch` has drawn for the next epoch, and nothing records what a call for the saved one drew.
+    # The saved run's `loader.set_epoch` for the next epoch drew random numbers. Its call for the saved epoch may have
+    # drawn too, but the checkpoint has no record of those numbers.
     rng = checkpoint.rng
     if rng.before_set_epoch and all(call.epoch != state.config.epoch for call in rng.drawing_calls):
         return objects.epochs.dataset_has_set_epoch()

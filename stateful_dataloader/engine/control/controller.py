@@ -4,13 +4,13 @@ A training script may iterate its loader for more than training:
 
     print(next(iter(loader)))            # a *look*: an iterator that is left after one batch
     for epoch in loader.epochs(3):       # Each run of this loop's body is one epoch, whatever it iterates.
-        for batch in loader:             # the training loop, which the loader's state *follows*
+        for batch in loader:             # the training loop, whose position `state_dict()` saves
             ...
         accuracy(model, loader)          # a pass *aside*, which changes neither the state nor a later epoch
 
 Each `iter(loader)` begins a *pass*. The rules in `following.py` decide which epoch a new pass reads; this file keeps
-the facts that they need, such as which turn of `epochs()` is running. A pass is known to be a look only when the next
-pass begins. So the controller keeps a `Bookmark`, a checkpoint from before the pass, and undoes a look by loading it.
+the facts that they need, such as which iteration of `epochs()` is running. A pass is known to be a look only when the
+next one begins. So the controller keeps a `Bookmark`, a checkpoint from before the pass, and loads it to undo a look.
 """
 
 from __future__ import annotations
@@ -86,11 +86,11 @@ class Controller:
         # after the loader is built, loaded or set to a later epoch.
         self.bookmark: Bookmark | None = None
         self._free_looks = 0  # how many more `next(iter(loader))` calls are undone by going back to the bookmark
-        self._is_first_pass = False  # True if `bookmark` is from before a new loader's first and only iterator.
+        self._is_first_pass = False  # True if the loader has had only one iterator, and `bookmark` is from before it.
 
         # `epochs()` and `cycle()`:
         self._body_numbers = itertools.count(1)
-        self._body = 0  # which turn of a `for ... in loader.epochs(n)` loop is running, counted from 1, or 0 if none
+        self._body = 0  # which iteration of a `for ... in loader.epochs(n)` loop is running, from 1, or 0 if none
         self._has_looped = False  # `epochs()` or `cycle()` has been used since the loader was built or loaded.
         self._cycles: weakref.WeakSet[Any] = weakref.WeakSet()  # the `cycle()` objects that the script still holds
         self._expects_cycle = False  # `loader.cycle()` is about to call `iter(loader)`.
@@ -98,8 +98,8 @@ class Controller:
 
         # For log lines about saves that may have described the wrong iterator:
         self._has_counted_look = False  # A `next(iter(loader))` has counted as an epoch, and not been undone.
-        # Filled when `state_dict()` saves the position of an iterator that the script has left early, as by `break`:
-        # the numbers of the older iterators still open. If one proves to be the training loop, that save was wrong.
+        # If the last `state_dict()` saved an iterator that was left early, as by `break`: the numbers of the older
+        # iterators that were still open. If one proves to be the training loop, that save was wrong.
         self._unsaved_passes: set[int] = set()
 
     @property
@@ -108,7 +108,7 @@ class Controller:
         return bool(self._body or self._cycles)
 
     def next_opening(self) -> Opening:
-        """Return which epoch an `iter(loader)` would begin now, without changing anything."""
+        """Return what `iter(loader)` would do now, such as begin the next epoch or repeat the last. Nothing changes."""
         return following.opening(self.manager.described_epoch.facts, self._scope())
 
     # What the training script asks for:
@@ -123,17 +123,16 @@ class Controller:
         is_later = epoch > current.status.state.config.epoch
         was_empty = current.facts.is_finished and not current.given and current.status.state.config.epoch == epoch
         if was_empty and not current.is_named and bookmark and bookmark.loaded and bookmark.is_inside(epoch):
-            # The loaded state was saved after this epoch's last batch, so the first loop after the load must be empty.
-            # An earlier iterator, such as a `next(iter(loader))`, has used up that empty loop. Go back to the loaded
-            # state, or the training loop would get a whole epoch in its place.
+            # The loaded state was saved just after this epoch's last batch, and an earlier iterator, such as a
+            # `next(iter(loader))`, has already run to the epoch's end. Go back to the loaded state. Otherwise the
+            # training loop, which should get no batch in this epoch, would get a whole epoch's.
             self._return_to(bookmark, current.settings)
             current = manager.current
         if is_later or current.given > 1 or current.status.state.finished:
             self.bookmark = None
         elif current.is_dropped and not self._body and self.next_opening() is Opening.AGAIN:
-            # The last iterator gave one batch and was dropped, as in `next(iter(loader))`. The next `iter(loader)`
-            # would undo that, and then repeat this `set_epoch`, which may shuffle twice. So undo it now, before
-            # `set_epoch`.
+            # The last iterator gave one batch and was dropped, as in `next(iter(loader))`. Undo it now. If the next
+            # `iter(loader)` undid it, that would have to repeat this `set_epoch`, which might shuffle the data twice.
             self._undo_look(current.settings)
         if is_later and self._looks_capped_again():
             manager.warn.log(_LEFT_AGAIN)
@@ -184,7 +183,7 @@ class Controller:
     def _report_doubts(self, epoch: Epoch, checkpoint: Checkpoint) -> None:
         """Warn if `epoch`, which is being saved, may not belong to the training loop's iterator.
 
-        If only the script's later behaviour can show whether the save is wrong, write a log line instead of a warning.
+        If it depends on what the script does next whether the save is wrong, write a log line instead of a warning.
         """
         manager = self.manager
         if following.is_in_doubt(manager.passes.last_to_step(manager.current), epoch.facts, self._body):
@@ -216,7 +215,8 @@ class Controller:
     def begin_loop(self, settings: Settings, before_cycle: IteratorId | None = None) -> None:
         """Prepare for `epochs()` or `cycle()`. The first such call undoes the iteration since `bookmark` was made.
 
-        So a loop that computes the data's mean before training does not use up an epoch. There is one exception.
+        That way, a loop that computes the data's mean before training does not use up an epoch.
+
         `before_cycle` is the last iterator opened before `cycle()` was called. If that iterator or an older one ran the
         latest epoch to its end, the epoch is not undone, and the cycle starts with the next one.
         """
@@ -236,7 +236,7 @@ class Controller:
 
     @contextlib.contextmanager
     def body(self) -> Iterator[None]:
-        """Wrap one run of the body of `for ... in loader.epochs(n)`. Its epoch ends with it, even if unfinished."""
+        """Wrap one iteration of `for ... in loader.epochs(n)`. Afterwards its epoch is over, even if batches remain."""
         manager = self.manager
         body = self._body = next(self._body_numbers)
         load_count = manager.load_count
@@ -352,10 +352,10 @@ class Controller:
         manager.passes.note_zip_end(iterator_id, manager.current)
 
     def drop(self, epoch: Epoch) -> None:
-        """Note that the iterator of `epoch` was freed. If `state_dict()` was saving its position, that continues.
+        """Note that the iterator of `epoch` was freed. `state_dict()` can still save the position that it had reached.
 
         Dropping an epoch reads and sets random generators. Inside the garbage collector that could deadlock, since the
-        interrupted code may hold a generator's lock. So in that case only stop the workers, and leave the rest to
+        interrupted code may hold a generator's lock. So there, only stop the workers, and leave the rest to
         `drop_collected`.
         """
         if may_hold_a_lock():
@@ -395,10 +395,10 @@ class Controller:
         )
 
     def _role(self) -> LoopRole:
-        """Return two facts about a new iterator.
+        """Return a new iterator's `LoopRole`.
 
-        The first is which iteration of a `for ... in loader.epochs(n)` loop opens it, from 1, or 0 outside such a loop.
-        The second is whether the loader may later be rewound to before it, as it is after a `next(iter(loader))`.
+        That says which iteration of `for ... in loader.epochs(n)` opens it (0 outside such a loop), and whether the
+        loader may later be rewound to before it, as happens after a `next(iter(loader))`.
         """
         return LoopRole(self._body, self.bookmark is not None and (self._free_looks > 0 or not self._has_looped))
 
@@ -456,7 +456,7 @@ class Controller:
             raise
 
     def _starter(self, settings: Settings, is_first_again: bool = False) -> EpochStarter:
-        """Return the `EpochStarter` for a new epoch. Set `bookmark` if it is None, so the start can be undone."""
+        """Return the object that starts a new epoch. If there is no `bookmark` to undo that start with, make one."""
         if (starter := self.manager.take_early_starter(settings)) is not None:
             return starter
         pinned, rng = starting.begin_start(self.manager, settings, is_first_again)
@@ -470,8 +470,9 @@ class Controller:
         self._is_first_pass = state.is_before_first_epoch and not is_loaded
         self._free_looks = int(is_loaded or self._body > 0)
         if is_loaded and self._body and state.batches > 1 and not state.finished:
-            # The saved run may have called `next(iter(loader))` several times in this iteration of its `epochs()` loop.
-            # `variant` counts the calls after the first. The resumed script will repeat them, so undo them too.
+            # Before its training loop, the saved run may have called `next(iter(loader))` several times in this
+            # iteration of `epochs()`. `variant` counts the calls after the first. The resumed script will repeat them
+            # all, so allow that many more to be undone.
             self._free_looks += state.config.variant
         self.bookmark = bookmarks.make_bookmark(self.manager, checkpoint, rng)
 

@@ -1,9 +1,9 @@
 """The batch that `peek()` makes early in mid-epoch, and whether it is still right when the loop asks for it.
 
-loader.peek()             # `make` fetches batch 5, and the caller undoes its random draws.
-next(batches)             # `take` gives that batch, and applies its draws.
-loader.peek()             # batch 6
-torch.manual_seed(1)      # The batch drew from torch's generator, so `take` refuses it, and it is made again.
+loader.peek()             # `make` fetches batch 5, and the random generators are then set back.
+next(batches)             # `take` accepts that batch, and advances the generators as if it had been made just now.
+loader.peek()             # Makes batch 6, which draws from torch's generator.
+torch.manual_seed(1)      # Batch 6 would now come out differently, so `take` refuses it, and it is made again.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _PEEKED_TOO_EARLY = (
 
 
 class Peeked(NamedTuple):
-    """The outcome of a fetch that was made early, with the generators before and after it."""
+    """A batch, error or end (None) that `peek()` fetched early, with the generators' states before and after."""
 
     outcome: Delivery | FetchError | None
     before: States
@@ -40,7 +40,7 @@ class EarlyBatch:
         self._contents: ContentsWatch | None = None  # Without workers, this notices later changes to the dataset.
 
     def is_safe(self, scheduler: Scheduler, runs_users_code: bool) -> bool:
-        """Whether a fetch now would leave every random draw as it is without the peek."""
+        """Whether the next batch can be made early for `peek()` without changing any random number in the run."""
         data = self._rng.data
         if runs_users_code and data is not None and (data.notes.shared or not data.program.may_swap):
             return False
@@ -69,7 +69,7 @@ class EarlyBatch:
         self._peeked = Peeked(outcome, before, self.read_generators(), can_be_remade)
 
     def look(self, now: States) -> Peeked | None:
-        """Return the kept batch, or None if there is none or it is no longer the next one."""
+        """Return the batch that `peek()` made, or None if there is none or the loop would now get a different one."""
         peeked = self._peeked
         return peeked if peeked is not None and self._holds(peeked, now) else None
 
@@ -78,7 +78,7 @@ class EarlyBatch:
         return peeked
 
     def take(self, peeked: Peeked) -> bool:
-        """If `peeked` is still the next batch, apply the random draws that making it took, and return True."""
+        """If `peeked` is still the right next batch, advance the generators as making it did, and return True."""
         if not self._holds(peeked, self.read_generators()):
             return False
         drawn = {name: state for name, state in peeked.after.items() if peeked.before.get(name) != state}

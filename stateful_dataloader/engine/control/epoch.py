@@ -1,4 +1,4 @@
-"""One pass over the data: its phase, its committed state, and the scheduler that works ahead of that state.
+"""One iterator's run over the data: its position, and the scheduler that prefetches beyond that position.
 
 The *committed state* counts exactly the batches that the trainer has been given, and a checkpoint is made from it.
 Everything beyond it lives in the `Scheduler`, which can be thrown away and built again from the committed state:
@@ -92,8 +92,8 @@ class Epoch(Iterator[Any]):
         # True if this epoch was resumed with no batch left, and its iterator goes on with the next epoch.
         self.gave_way = False
 
-        # When a loader has several iterators, the fields below decide which one `state_dict()` describes. Most of them
-        # are documented on `following.Pass`.
+        # When a loader has several iterators, the fields below decide whose position `state_dict()` saves. Most of them
+        # are documented on `following.Pass`. `is_followed` is True for the iterator that is saved at present.
         self.iterator_id = iterator_id
         self.number = number
         self.body = role.body
@@ -101,14 +101,14 @@ class Epoch(Iterator[Any]):
         self.is_followed = True
         self.is_dropped = self.is_named = self.is_aside = self.is_overtaken = self.has_taken_back = False
         self.is_over = False  # True once the `loader.epochs()` loop body or the `zip` that read this epoch has ended.
-        # `status.fetches` at the moment when another loader that seemed to be zipped with this one ended.
+        # How many times `next()` had been called here when another loader, probably in a `zip` with this one, ended.
         self.fetches_at_others_end: int | None = None
         self._may_be_undone = role.may_be_undone
         # The states of the dataset and the sampler when this iterator last ran. Undoing a `next(iter(loader))` sets
         # them back only if they still match, so that the script's own changes to them are kept.
         self.shared_when_left: SharedState | None = None
         # A stream or sampler that stores its own position is shared by all iterators. `_positions` has its state from
-        # just before another iterator ran. `_moved_role` is "dataset" or "sampler" once that one has been moved.
+        # just before another iterator ran. If that iterator moved it, `_moved_role` is "dataset" or "sampler".
         self._positions: dict[str, Frozen | None] | None = None
         self._moved_role: str | None = None
 
@@ -116,7 +116,8 @@ class Epoch(Iterator[Any]):
         self.is_ahead = False  # `peek()` has made the next batch early, and `status` does not count it yet.
         self._early = EarlyBatch(builder)
 
-        self._to_check: Checkpoint | None = None  # the user's checkpoint, if the first fetch is to verify it
+        # a loaded checkpoint that the first fetch must verify against the data
+        self._to_check: Checkpoint | None = None
         self._if_empty = IfEmpty.EXPLAIN
         self._last_indices: Any = None
         # Set if a framework that reads ahead will call `state_dict(after_batch=...)`.
@@ -126,18 +127,18 @@ class Epoch(Iterator[Any]):
         self._meter = builder.meter
         self._lock = lock
         self._scheduler: Scheduler | None = None
-        # Kept after the scheduler is gone, for `put_back` to mark its prefetched indices as undelivered.
+        # How the sampler's indices are grouped into batches. `put_back` needs this even after the scheduler is gone.
         self._batching: Batching | None = None
         self._runs_users_code = True  # Its dataset or its sampler runs in the trainer's process.
         self._last_delivery: float | None = None
 
     def begin(self, scheduler: Scheduler, is_named: bool) -> None:
-        """Run as a new epoch on `scheduler`."""
+        """Run as a new epoch, with batches from `scheduler`. `is_named` says that `set_epoch` was called for it."""
         self.is_named = is_named
         self._adopt(scheduler)
 
     def begin_aside(self, scheduler: Scheduler) -> None:
-        """Run on `scheduler` as an extra iterator, such as an evaluation's, which `state_dict()` never describes."""
+        """Run as an extra iterator, such as an evaluation's, whose position `state_dict()` never saves."""
         self.status = self.first_status = EpochStatus(Phase.READY, scheduler.state())
         self.is_aside = True
         self.is_followed = self._may_be_undone = False
@@ -157,7 +158,7 @@ class Epoch(Iterator[Any]):
 
     @property
     def is_open(self) -> bool:
-        """Whether its iterator may still ask for a batch."""
+        """Whether this epoch's iterator may still ask for a batch."""
         return not (self.is_dropped or self.status.state.finished or self.status.awaits_iterator)
 
     @property
@@ -236,7 +237,7 @@ class Epoch(Iterator[Any]):
         self.is_overtaken = is_overtaken
 
     def step_aside(self) -> None:
-        """Note that `state_dict()` now describes another iterator, and remember what this one needs to go on later."""
+        """Note that `state_dict()` now saves another iterator's position. Record what this one needs to go on later."""
         self.is_followed = False
         if self.is_open:
             self.rng.park()
@@ -247,12 +248,12 @@ class Epoch(Iterator[Any]):
         self.fetches_at_others_end = self.status.fetches
 
     def stay_followed(self) -> None:
-        """Undo `step_aside`, because the newer iterator has failed to start."""
+        """Have `state_dict()` go on saving this iterator's position, because the newer one has failed to start."""
         self.is_followed = True
         self.rng.discard_parked()
 
     def take_back(self) -> None:
-        """Become the iterator that `state_dict()` describes again, after a newer one has run."""
+        """Have `state_dict()` save this iterator's position again, after a newer iterator has run."""
         self.rng.unpark()
         self.compare_positions()
         self.is_followed = self.has_taken_back = True
@@ -296,7 +297,7 @@ class Epoch(Iterator[Any]):
             return {user.role: user.try_capture_position() for user in running}
 
     def drop(self, is_late: bool) -> None:
-        """Note that its iterator is gone, and stop its workers unless they are persistent.
+        """Note that this epoch's iterator was freed, and stop the workers unless they are persistent.
 
         `is_late` says that the script has run on since the iterator was freed, and may have changed the dataset.
         """
@@ -305,8 +306,9 @@ class Epoch(Iterator[Any]):
             self.rng.data.leave_epoch()
         should_note = self._may_be_undone and self.is_followed and not self.status.state.finished
         should_note = should_note and not (is_late and self.given > 1)
-        # After just one batch, `shared_when_left` is from that batch. If the script has changed the dataset or the
-        # sampler since, do not update it. An undo of this iterator then sees a difference, and keeps the change.
+        # `shared_when_left` has the dataset's and the sampler's states from this iterator's only batch. If the script
+        # has changed them since, keep that old record. Undoing this `next(iter(loader))` then sees that they differ
+        # from the record, and leaves the script's change in place.
         should_note = should_note and (self.given != 1 or self.shared_when_left == self.read_shared())
         if not (self.is_followed and self._scheduler is not None and self._keeps_workers(self._scheduler)):
             self.stop()
@@ -316,7 +318,8 @@ class Epoch(Iterator[Any]):
     def close_workers(self, is_last_use: bool) -> None:
         """Stop the workers without reading a generator or the user's objects, for use inside the garbage collector.
 
-        Unless `is_last_use`, `drop` is still to come, and needs persistent workers and a dataset in this process.
+        Unless `is_last_use`, `drop` is called later. It needs persistent workers, and the in-process worker of
+        `num_workers=0`, so those are left running.
         """
         scheduler = self._scheduler
         if scheduler and (is_last_use or (scheduler.config.num_workers and not self._keeps_workers(scheduler))):
@@ -333,7 +336,7 @@ class Epoch(Iterator[Any]):
         return self.put_back(self.status.state)
 
     def present_state(self, status: EpochStatus) -> EpochState:
-        """Return `committed_state`, with fresh snapshots of the objects in this process if no fetch is under way.
+        """Return the state as of the last batch. Between fetches, take new snapshots of the objects in this process.
 
         The caller reads `self.status` once and passes it in, since another thread may deliver a batch meanwhile.
         """
@@ -369,7 +372,7 @@ class Epoch(Iterator[Any]):
                 scheduler.close()
 
     def stop(self) -> None:
-        """Stop the workers and drop the iterators. The state stays."""
+        """Stop the workers, and drop the dataset's and the sampler's iterators. The position can still be saved."""
         if self._scheduler is None:
             self._let_go()
             return
@@ -419,7 +422,7 @@ class Epoch(Iterator[Any]):
         return before
 
     def _with_changes(self, status: EpochStatus, changes: TrainerChanges) -> EpochState | None:
-        """Return the state with fresh snapshots, or None if the script has not changed the dataset or the sampler."""
+        """Return the state with fresh snapshots if the script may have changed the dataset or sampler, or else None."""
         scheduler = self._scheduler
         if scheduler is None or status.phase is not Phase.READY or self.is_ahead:
             return None
@@ -514,7 +517,7 @@ class Epoch(Iterator[Any]):
     def _has_read_nothing(self) -> bool:
         """Whether this epoch is not a resumed one, has no workers, and has yet to read a sample.
 
-        Until then, a `set_epoch` on the dataset still affects this epoch, as it does under torch.
+        While that holds, a `set_epoch` on the dataset still affects this epoch, as it does under torch.
         """
         state = self.status.state
         if self.first_status.awaits_iterator or state.config.num_workers:
@@ -522,7 +525,7 @@ class Epoch(Iterator[Any]):
         return not (state.batches or state.workers[0].steps)
 
     def put_back(self, state: EpochState) -> EpochState:
-        """Return `state` as if its prefetched tasks had not been taken from the sampler."""
+        """Return `state` with the prefetched indices marked as undelivered, so that a resume loads those batches."""
         if not state.prefetched:
             return state
         assert self._batching is not None

@@ -1,17 +1,18 @@
-"""The rules for which iterator a loader's state follows, and which epoch a new iterator begins. They are pure.
+"""Pure functions that decide which iterator's position `state_dict()` saves, and which epoch a new iterator begins.
 
-Each call of `iter(loader)` begins a *pass*, which owns its whole place: its epoch's number, its order, its position and
-its generators. Only a stream or a sampler that keeps its position on itself is shared between passes. So the one
-question is which pass is the training loop:
+Each call of `iter(loader)` begins a *pass*, with its own epoch number, order, position and generators. Passes share
+only a stream or a sampler that stores its position in its own attributes. So the one question is which pass is the
+training loop. `state_dict()` saves the position of that pass, and is said to *follow* it:
 
-    for batch in loader:                 # The state follows this pass.
+    for batch in loader:                 # This pass is followed.
         ...
-        list(islice(loader, 3))          # Now it follows this one, which begins the next epoch and is dropped.
+        list(islice(loader, 3))          # Now this one is followed. It begins the next epoch, and is dropped.
         loader.state_dict()              # The outer loop can still go on, so the save describes that loop.
-                                         # With its second batch from here, the outer loop takes the state back.
+                                         # After two more batches in a row, the outer loop is followed again.
 
-A *look* is a pass that is left after one batch, when another follows with no later epoch named. A pass that has run to
-its end, or that `set_epoch` named, is *final*: no older pass can take the state back from it.
+A *look* is a pass that gives one batch, as in `next(iter(loader))`, and is succeeded by another with no `set_epoch` for
+a later epoch in between. A pass is *final* if it has run to its end or had `set_epoch` called for it. After a final
+pass, older ones are not followed again.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ class Pass(NamedTuple):
     is_finished: bool = False
     is_held: bool = True  # The training script still holds a reference to its iterator.
     is_named: bool = False  # `set_epoch` was called for it.
-    body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop opened it, counted from 1, or 0 if none
+    body: int = 0  # which iteration of a `for ... in loader.epochs(n)` loop opened it, counted from 1, or 0 if none
     is_aside: bool = False  # It is an extra pass, such as an evaluation, which `state_dict()` never describes.
     # A newer pass has run to its end or had `set_epoch` called for it, so `state_dict()` never describes this again.
     is_overtaken: bool = False
@@ -49,13 +50,14 @@ class Scope(NamedTuple):
     The *followed* iterator is the earlier one whose position `state_dict()` has been saving so far.
     """
 
-    body: int = 0  # which turn of a `for ... in loader.epochs(n)` loop is running, counted from 1, or 0 if none
+    body: int = 0  # which iteration of a `for ... in loader.epochs(n)` loop is running, counted from 1, or 0 if none
     is_under_cycle: bool = False  # The loader's `cycle()` is running, but the new iterator is opened by other code.
-    # `cycle()` or a framework's adapter opens the new iterator. If they left the previous one early, it was on purpose.
+    # `cycle()` or a training framework opens the new iterator. They leave an epoch early only on purpose, so the
+    # previous iterator counts as an epoch even if it gave just one batch.
     is_driven: bool = False
     names_later_epoch: bool = False  # `set_epoch` was called with a higher number than the followed iterator's epoch.
-    # The followed iterator is the first since a load or in this turn of `epochs()`. If it gave just one batch, as in
-    # `next(iter(loader))`, it is undone, and the new iterator gives that batch again.
+    # The followed iterator is the first since a load, or in this iteration of `epochs()`. If it gave just one batch, as
+    # in `next(iter(loader))`, it is undone, and the new iterator gives that batch again.
     has_free_look: bool = False
     is_first: bool = False  # The followed iterator is the first of a new loader.
 
@@ -94,7 +96,7 @@ def overtakes(followed: Pass, older: Pass) -> bool:
     """Whether `state_dict()` can never go back to saving the position of the iterator `older`.
 
     That is so once a newer iterator, such as `followed`, has run to its end or had `set_epoch` called for it. But not
-    if both were opened in the same turn of a `loader.epochs()` loop, since `older` may then be the training loop.
+    if both were opened in one iteration of a `loader.epochs()` loop, since `older` may then be the training loop.
     """
     return older.is_overtaken or (followed.is_final and not _share_a_body(followed, older))
 
@@ -115,8 +117,8 @@ def rivals(followed: Pass, others: Sequence[Pass]) -> list[Pass]:
 def described(followed: Pass, others: Sequence[Pass]) -> Pass:
     """Return the iterator whose position to save.
 
-    That is `followed`, whose position was saved so far, unless the script has dropped it. Then take the iterators that
-    were opened before it, can go on, and have given enough batches to be a training loop, and return the newest.
+    Normally that is `followed`, the one saved so far. If the script has dropped it, prefer the newest of the older
+    iterators that can still go on and have given enough batches to be a training loop.
     """
     if followed.is_held:
         return followed
@@ -127,7 +129,7 @@ def described(followed: Pass, others: Sequence[Pass]) -> Pass:
 def is_in_doubt(last: Pass, followed: Pass, body: int) -> bool:
     """Whether a save that describes the iterator `followed` may have missed the real training loop.
 
-    `last` is the iterator that gave the latest batch, and `body` numbers the running turn of `epochs()`, or is 0.
+    `last` is the iterator that gave the latest batch. `body` is the running iteration of `epochs()`, or 0 if none.
     """
     if last.number == followed.number:
         return False
@@ -136,8 +138,8 @@ def is_in_doubt(last: Pass, followed: Pass, body: int) -> bool:
     if last.is_aside:
         has_rival = followed.is_held or followed.is_finished
         return last.is_held and not last.is_finished and last.given > (1 if has_rival else 0)
-    # In one turn of `epochs()`, `followed` gave one batch and then `last` ran to its end. Either may be the training
-    # loop, with the other only inspecting the data.
+    # In one iteration of `epochs()`, `followed` gave one batch and then `last` ran to its end. Either may be the
+    # training loop, with the other only inspecting the data.
     if _share_a_body(last, followed):
         return last.is_finished and followed.given == 1
     return not body and last.number < followed.number and overtakes(followed, last)

@@ -46,7 +46,8 @@ class History:
         for status in fetches:
             if batches_of(status) == batches and delivered - batches <= self._reach:
                 return status
-        if now.state.finished and not (fetches or batches):  # The epoch is yet to begin.
+        # `after_batch=0` on a loader whose next epoch is yet to begin
+        if now.state.finished and not (fetches or batches):
             return None
         reached = [count for count in map(batches_of, fetches) if delivered - count <= self._reach]
         raise StateError(

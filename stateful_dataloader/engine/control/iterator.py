@@ -3,9 +3,10 @@
 It holds no position itself. It passes each `next()` on to its `Epoch`, and tells the `Controller` when it is opened,
 first used and dropped.
 
-Two things that read it need care, and their calls look like those of a plain loop. `zip(a, b)` leaves `b` without a
-word when `a` ends. `itertools.cycle(loader)` repeats whatever its first pass gave, which after a resume is only part of
-an epoch. So the functions at the end ask the garbage collector whether one of those holds the iterator.
+Two callers need care, and their `next()` looks like a plain loop's. `zip(a, b)` stops reading `b` when `a` ends, and
+`b` is not told. `itertools.cycle(loader)` repeats whatever its first iterator gave, which after a resume is only part
+of an epoch. So the functions at the end of this file ask the garbage collector whether a `zip` or `cycle` holds the
+iterator.
 """
 
 from __future__ import annotations
@@ -104,7 +105,7 @@ class LoaderIterator(Iterator[Any]):
         self._load_count = self._manager.load_count
         self._id, self._opened = self._controller.open(settings)
         self._collections = _count_collections()
-        # If this iterator is read by a `zip(a, b)` of loaders: the iterators that `zip` got from `iter(a)`, `iter(b)`.
+        # If a `zip(loader_a, loader_b)` reads this iterator: all the loader iterators which that `zip` made itself.
         self._zipped: list[weakref.ref[LoaderIterator]] = []
         # True if the script, and not a `zip`, made this iterator. The script may then read on after a `zip` has ended.
         self._is_the_programs = False
@@ -123,7 +124,7 @@ class LoaderIterator(Iterator[Any]):
         self._open(self._settings)
 
     def _claim(self) -> Epoch:
-        """At the first `next()`, get the `Epoch` to read. Note any `zip` around this iterator, which may end it."""
+        """At the first `next()`, get the `Epoch` to read, and note any other loaders in a `zip` with this one."""
         is_resuming = self._opened is None and self._manager.resumes_in_mid_epoch
         if is_resuming and _read_together(itertools.cycle, self, self._collections):
             raise StateError(_CYCLED)
@@ -141,8 +142,8 @@ class LoaderIterator(Iterator[Any]):
         """At the epoch's end, tell any loaders that are zipped with this one that the `zip` will read them no more."""
         _OPEN.pop(id(self), None)
         is_resumed = epoch.first_status.state.batches > 0
-        # `_claim` looks only for a `cycle` made after this iterator. One around a generator that calls `iter(loader)`
-        # was made before it, so search all objects now.
+        # `itertools.cycle` would repeat only the resumed part of this epoch. The check at the first `next()` misses a
+        # `cycle` older than this iterator, as around a generator that calls `iter(loader)`, so search all objects now.
         if is_resumed and _read_together(itertools.cycle, self):
             raise StateError(_CYCLED)
         for other in self._of_other_loaders([member() for member in self._zipped if _has_one_holder(member)]):
@@ -166,7 +167,7 @@ class LoaderIterator(Iterator[Any]):
     def _own(self, epoch: Epoch) -> None:
         """When this iterator is freed, have the controller stop `epoch`'s workers, unless they are persistent.
 
-        This cancels the finalizer for any epoch that the iterator read before.
+        This replaces the finalizer for any epoch that the iterator read before.
         """
         if self._on_drop:
             self._on_drop.detach()

@@ -1,4 +1,4 @@
-"""An epoch's phases, a loader's epoch numbers, and the steps between them. Each method only returns a new value.
+"""An epoch's phases and a loader's epoch numbers, as immutable records. Their methods return changed copies.
 
     status = EpochStatus(Phase.READY, state)
     status = status.fetching(generators)      # FETCHING: `next()` has begun, and `state` is as it was.
@@ -23,7 +23,7 @@ class Phase(enum.IntEnum):  # An `IntEnum` hashes faster than a plain `Enum`.
     LOADED = enum.auto()  # It is from a checkpoint, and no batch has been asked for.
     STARTING = enum.auto()  # It is from a checkpoint, and its first batch is being made.
     READY = enum.auto()  # It is between two batches.
-    FETCHING = enum.auto()  # A batch is being made. If Ctrl-C cuts that short, the phase stays until the next try.
+    FETCHING = enum.auto()  # A batch is being made, or Ctrl-C cut that short and `next()` has not been called since.
     FAILED = enum.auto()  # The last `next()` raised a dataset's error or timed out. The epoch can still go on.
     STOPPED = enum.auto()  # Its workers are gone, though it has not ended.
 
@@ -101,8 +101,8 @@ def phase_after(phase: Phase, event: Event) -> Phase:
 class EpochStatus(NamedTuple):
     """An epoch's phase, and its state as of the last delivered batch.
 
-    While a batch is being made, the dataset, the sampler and the generators are ahead of `state`. A checkpoint must not
-    read them then, so `rng_before` holds the generators from the start of that `next()` until a batch is delivered.
+    While a batch is being made, the dataset, the sampler and the generators are ahead of `state`, so a save must not
+    read them. `rng_before` holds the generators' states from the start of that `next()`, until a batch is delivered.
     """
 
     phase: Phase
@@ -158,7 +158,7 @@ class EpochStatus(NamedTuple):
         return self._replace(skip=self.skip + batches)
 
     def skipped(self, state: EpochState, left: int, rng_now: RngState) -> EpochStatus:
-        """Record progress in a long skip, so that it can be saved half way.
+        """Record how far a long `loader.skip()` has got, so that a checkpoint can be taken in the middle of it.
 
         `state` counts the batches skipped so far, and `left` is how many remain.
         """
@@ -173,7 +173,7 @@ class IteratorId(NamedTuple):
 
 
 class PendingSetEpoch(NamedTuple):
-    """A call of `set_epoch` for an epoch that has not started, with the current epoch's counts at that moment."""
+    """A `set_epoch` call for an epoch yet to start, with the running epoch's `fetches` and `skip` at that moment."""
 
     fetches: int
     skip: int
@@ -209,7 +209,7 @@ class LoaderStatus(NamedTuple):
     def skip_in_next_epoch(self, current: EpochStatus) -> int:
         """Return how many batches `skip()` has asked to leave out of the next epoch.
 
-        A call is for the next epoch if it came after the current one ended, or after `set_epoch` for the next.
+        A `skip()` is for the next epoch if it came after the current one ended, or after `set_epoch` for the next.
         """
         if current.state.finished:
             return current.skip
@@ -218,9 +218,9 @@ class LoaderStatus(NamedTuple):
         return 0
 
     def skip_beyond(self, current: EpochStatus) -> int:
-        """Return how many batches are to be skipped in the next epoch, or 0 if the current one has finished.
+        """Return how many batches `skip()` has asked to leave out of the next epoch while the current is unfinished.
 
-        A checkpoint of an unfinished epoch cannot record this number.
+        A checkpoint from mid-epoch cannot record that request. Once the current epoch has finished, this returns 0.
         """
         return 0 if current.state.finished else self.skip_in_next_epoch(current)
 
@@ -255,7 +255,8 @@ class LoaderStatus(NamedTuple):
     def back_at(self, earlier: LoaderStatus, was_loaded: bool) -> LoaderStatus:
         """Return to the `earlier` status, to undo a `next(iter(loader))` for example. `followed_id` is not set back."""
         pending = earlier.pending_set_epoch
-        # The caller makes a new `Epoch`, whose fetch and skip counts begin at 0. Make the pending call's counts match.
+        # `pending` holds the old `Epoch`'s counts of fetches and skips at the time of a `set_epoch` call. The caller
+        # makes a new `Epoch`, which counts from 0, so reset them.
         if pending and not was_loaded:
             pending = PendingSetEpoch(0, 0)
         return LoaderStatus(
@@ -268,7 +269,7 @@ class LoaderStatus(NamedTuple):
     def named(self, epoch: int, current: EpochStatus, object_epochs: dict[str, int]) -> LoaderStatus:
         """Record a call of `set_epoch(epoch)`, which normally numbers the next epoch.
 
-        But if an unfinished epoch with that number has just been loaded, the call refers to it, and it still resumes.
+        But if an unfinished epoch with that number was just loaded, the call means that epoch, which still resumes.
         """
         if current.awaits_iterator and not current.state.finished and epoch == current.state.config.epoch:
             return self._replace(next_epoch=epoch + 1, pending_set_epoch=None, named_loaded_epoch=True)
@@ -311,10 +312,11 @@ class LoaderStatus(NamedTuple):
         return LoaderStatus(next_epoch=epoch + 1, followed_id=self.followed_id)
 
     def start_failed(self, current: EpochStatus) -> LoaderStatus:
-        """After a new epoch has failed to start, have saves read the live state again if `current` is unfinished.
+        """Return the status after a new epoch has failed to start.
 
-        If `current` has finished, saves keep returning `pinned_checkpoint`. The failed start has used up random draws,
-        so a resume from the live state would give a different next epoch.
+        If `current` is unfinished, saves read the live state again. If it has finished, they keep returning
+        `pinned_checkpoint`, from before the start: the failed start has used up random draws, so a resume from the live
+        state would give a different next epoch.
         """
         return self if current.state.finished else self._replace(pinned_checkpoint=None)
 

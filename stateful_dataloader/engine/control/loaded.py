@@ -2,7 +2,7 @@
 
 What the next loop gives depends on the state, and on what the script does after the load. Say that the state was saved
 after a `break` in epoch 3. Then the next loop gives the rest of epoch 3. But if the script first calls `set_epoch(4)`,
-epoch 3 is passed over, and the loop gives epoch 4. `LoadedCheckpoint` holds those rules.
+the rest of epoch 3 is skipped, and the loop gives epoch 4. `LoadedCheckpoint` holds those rules.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .progress import samples_left
 
 
 class SinceLoad(NamedTuple):
-    """The loader as it stands some time after a load, with any `set_epoch` and `skip` that the script has called."""
+    """The loader's present status after a load, with any `set_epoch` and `skip` that the script has called since."""
 
     loader: LoaderStatus
     current: EpochStatus
@@ -30,22 +30,22 @@ class LoadedCheckpoint(NamedTuple):
 
     checkpoint: Checkpoint
     samples_left: int | None  # in the loaded epoch, or None if only a fetch can tell
-    # False for torchdata's states, which lack the epoch's number. No `set_epoch` then counts as leaving their epoch.
+    # False for torchdata's states, which lack the epoch's number. Then `set_epoch` never skips the loaded epoch's rest.
     knows_its_epoch: bool
-    # If the saved sampler's epoch is above the loaded epoch's number, that counts as asking for the next epoch.
+    # Whether to take a saved sampler's epoch, if higher than the loaded epoch's, as a request for the next epoch.
     trusts_saved_set_epoch: bool
-    awaits_check: bool = False  # A delivered batch has yet to be made again and compared.
-    # Whether the dataset's and the sampler's states are still from the user's `load_state_dict`, so that repeating the
-    # saved run's `set_epoch` must not change them. A `set_epoch` after the first batch ends that.
+    awaits_check: bool = False  # The resume has yet to verify itself, by making a delivered batch again.
+    # True while the dataset and the sampler are as the user's `load_state_dict` left them. Their states then already
+    # hold the effect of the saved run's `set_epoch`, so a repeat of that call must not change them.
     is_fresh: bool = False
     is_empty: bool | None = None  # whether a trial fetch has found no batch left, or None if none was made
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> LoadedCheckpoint:
         # If the saved sampler's epoch is above that of the epoch in progress, the script had usually called
-        # `sampler.set_epoch` to move on. That cannot be assumed for a sampler that is not seekable, such as a user's
-        # own, which may advance the number itself. Nor can it at 0 batches: a merge of ranks' states records a rank
-        # that had finished the epoch as still inside it, at batch 0, and that rank must not move on alone.
+        # `sampler.set_epoch` to move on. Assume so only for torch's samplers and ours (the seekable ones), since a
+        # user's own may advance the number itself. And not at batch 0: a merge of ranks' states records a rank that had
+        # finished the epoch as still inside it, at batch 0, and that rank must not move on alone.
         is_seekable = not settings.is_stream and batching_of(settings).seekable is not None
         trusts_saved_set_epoch = is_seekable and checkpoint.state.batches > 0
         return cls(checkpoint, samples_left(settings, checkpoint.state), knows_its_epoch, trusts_saved_set_epoch)
@@ -56,14 +56,14 @@ class LoadedCheckpoint(NamedTuple):
 
     @property
     def is_used_up(self) -> bool:
-        """Whether its epoch is known to have no batch left."""
+        """Whether the loaded epoch is known to have no batch left."""
         state = self.checkpoint.state
         have_all_ended = self.checkpoint.signature.kind == "iterable" and all(each.ended for each in state.workers)
         return state.finished or self.samples_left == 0 or have_all_ended
 
     @property
     def may_be_used_up(self) -> bool:
-        """Whether it was saved inside an epoch that has no batch left, or may have none."""
+        """Whether the checkpoint is from inside an epoch that has no batch left, or may have none."""
         return not self.checkpoint.state.finished and self.samples_left in (0, None)
 
     def is_later_epoch_named(self, now: SinceLoad) -> bool:
@@ -101,9 +101,10 @@ class LoadedCheckpoint(NamedTuple):
         return self.is_fresh and (is_next or epoch == checkpoint.epoch) and checkpoint.rng.was_last_set(epoch)
 
     def lacks_set_epoch(self, epoch: int) -> bool:
-        """Whether it is from the middle of `epoch`, and has no record of a `loader.set_epoch` that drew for it.
+        """Whether the checkpoint is from the middle of `epoch`, and records no call of `loader.set_epoch`.
 
-        If the objects' `set_epoch` drew random numbers for that epoch, they came from the script's own generators.
+        The saved run may still have called the dataset's or sampler's own `set_epoch`. Any random numbers for that call
+        came from the script's generators, and not from the loader's.
         """
         checkpoint = self.checkpoint
         is_inside = self.is_fresh and not checkpoint.state.finished and epoch == checkpoint.epoch

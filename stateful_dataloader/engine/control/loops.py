@@ -11,7 +11,7 @@ from .lifecycle import IteratorId
 
 
 class Handle(NamedTuple):
-    """What `epochs()` and `cycle()` need of a loader.
+    """The parts of a loader that `epochs()` and `cycle()` use.
 
     They call the loader's `__iter__` and `set_epoch`, not just its controller, so that a subclass's overrides run.
     """
@@ -60,14 +60,14 @@ class Cycle(Iterator[Any]):
     def __init__(self, loader: Handle, open_epoch: OpenEpoch) -> None:
         self._loader = loader
         self._open = open_epoch
-        # The loader's generation at this cycle's first batch. `load_state_dict()` and `close()` each begin a new one.
+        # The loader's count of `load_state_dict()` and `close()` calls, as of this cycle's first batch.
         self._generation: int | None = None
         self._before = loader.controller.manager.last_iterator_id
         loader.controller.add_cycle(self)
 
     def __next__(self) -> Any:
         self._join()
-        for _ in range(2):  # the rest of one epoch, and the next
+        for _ in range(2):  # Try the open epoch, and if it has no batch left, the next one.
             iterator = self._open.begin(self._loader) if self._open.iterator is None else self._open.iterator
             for batch in iterator:
                 return batch

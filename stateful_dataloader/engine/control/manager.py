@@ -1,11 +1,11 @@
-"""Holds where a loader stands: its current epoch, its epoch numbers, and any checkpoint that it has loaded.
+"""Holds a loader's position: its current epoch, its epoch numbers, and any checkpoint that it has loaded.
 
 A save is made from those three alone, and works at any moment. Starting or loading an epoch changes the dataset and the
 sampler step by step, so it first *pins* a checkpoint, which saves return until the work is done:
 
-    manager.pin_checkpoint(settings)            # A save gives the old place, whatever happens to the objects.
+    manager.pin_checkpoint(settings)            # From here on a save gives the old position, whatever happens.
     epoch = manager.make_epoch(...)             # The sampler draws, and the workers start.
-    manager.switch_to(epoch, status, None)      # A save gives the new place.
+    manager.switch_to(epoch, status, None)      # A save gives the new position.
 
 `starting.py`, `resuming.py` and `bookmarks.py` move the loader in this way. The `Controller` decides which of them a
 training script's calls lead to.
@@ -66,7 +66,7 @@ class EpochManager:
         self.lock = threading.RLock()  # Saves take it. It is reentrant, since a signal handler may save.
         self._sizer = PoolSizer()
         self._streams: Streams = {}
-        # Set if `iter()` after a load has already made a new epoch's random draws. The first `next()` then runs it.
+        # Set if `iter()` after a load has drawn a new epoch's seeds and shuffle. The first `next()` starts that epoch.
         self.early_starter: EpochStarter | None = None
         self._signature: Signature | None = None  # cached for the current epoch
         config = EpochConfig(num_workers=settings.num_workers, object_epochs=self.objects.epochs.read())
@@ -74,7 +74,7 @@ class EpochManager:
         self.current = self.make_epoch(status, self.builder(settings, MainRng(settings, self.objects.generators)))
         weakref.finalize(self, self.passes.stop_unless_forked).atexit = False  # Persistent workers may still run.
 
-    # Where the loader stands:
+    # Questions about the loader's position:
 
     @property
     def rng(self) -> MainRng:
@@ -149,7 +149,7 @@ class EpochManager:
         return batches_of(self.described_epoch.status)
 
     def described(self) -> tuple[Epoch, LoaderStatus]:
-        """Return the `Epoch` that a save describes, and the loader's status to save with it.
+        """Return the `Epoch` whose position `state_dict()` saves, and the loader's status to save with it.
 
         That is normally the newest iterator's. But if that iterator was opened and dropped inside a loop that can still
         go on, as by a `next(iter(loader))` in the training loop, it is the `Epoch` of that loop.
@@ -230,8 +230,8 @@ class EpochManager:
             loaded_exit = self.loaded_early_exit(self.is_left_by_zip)
             with epoch.rng.swapped_in(rng.generators, objects.has_state()):
                 state = epoch.present_state(status)
-                # Record no `break` under a framework that reads ahead: it leaves epochs early on purpose, and counts
-                # epochs itself.
+                # `early_exit` records a `break`. Leave it out under a framework that reads ahead, since such a
+                # framework leaves epochs early on purpose, and counts epochs itself.
                 early_exit = None if self.read_ahead else early_exit_to_save(epoch, state, loader, loaded_exit, objects)
                 state = state_to_save(state, status.objects_are_current, settings, objects)
             epochs = objects.epochs.upcoming()
@@ -249,7 +249,7 @@ class EpochManager:
         return status.rng_before or epoch.rng.saved(is_new_epoch=loader.is_between_epochs(status))
 
     def pin_checkpoint(self, settings: Settings) -> Checkpoint:
-        """Have saves return the present checkpoint, because the dataset and the sampler are about to change."""
+        """Take a checkpoint for saves to return until `unpin` or `switch_to`, while the dataset and sampler change."""
         with self.lock:  # Wait for any save in another thread, which may be reading the dataset or sampler.
             checkpoint = self.capture(settings)
             self.status = self.status.pinning(checkpoint)
@@ -261,8 +261,8 @@ class EpochManager:
     def loaded_early_exit(self, is_left_now: bool) -> EarlyExit | None:
         """Return the record that a loop left the loaded epoch before its end, as with `break`, or None if none did.
 
-        A record in the checkpoint comes first. Otherwise one is made if `is_left_now`, which says that this run has
-        left the epoch without taking a batch from it.
+        If the loaded checkpoint has such a record, return that one. Otherwise make one if `is_left_now`, which says
+        that this run has left the epoch without taking a batch from it.
         """
         early_exit = self.loaded and self.loaded.early_exit
         if early_exit is None and is_left_now and self.is_loaded_in_mid_epoch:
@@ -285,12 +285,12 @@ class EpochManager:
     def replace_loaded_epoch(self, epoch: Epoch) -> None:
         """Make `epoch` the current one after a load, and keep `self.loaded`, the record of the loaded checkpoint.
 
-        `epoch` either resumes the checkpoint's epoch, or stands at its end so that the next one can start.
+        `epoch` either resumes the checkpoint's epoch, or is that epoch marked as finished, so that the next can start.
         """
         self.current = epoch
 
     def inherit(self, status: LoaderStatus, loaded: LoadedCheckpoint | None) -> None:
-        """Take the epoch numbers and the unused load of the loader that this one is a copy of."""
+        """In a copied or unpickled loader, take the original's epoch numbers and any checkpoint yet to be resumed."""
         self.loaded = loaded
         self.status = status
 
@@ -308,11 +308,11 @@ class EpochManager:
         self.status = self.status.renumbered(self.current.status)
 
     def vary_next_epoch(self, variant: int) -> None:
-        """Mix `variant` into the next epoch's seeds, so that it differs from an earlier pass with the same number."""
+        """Mix `variant` into the next epoch's seeds, so that it differs from an earlier epoch with the same number."""
         self.status = self.status.varied(variant)
 
     def note_loaded_epoch_left(self, early_exit: EarlyExit) -> None:
-        """Record that a loop has ended without reading the loaded epoch, as if the saved run had left it there."""
+        """Record that a loop ended without reading the loaded epoch. This counts as a `break` in the saved run."""
         assert self.loaded is not None
         self.loaded = self.loaded._replace(checkpoint=self.loaded.checkpoint._replace(early_exit=early_exit))
 
@@ -322,12 +322,12 @@ class EpochManager:
         self.loaded = self.loaded._replace(is_empty=is_empty)
 
     def keep_early_starter(self, starter: EpochStarter) -> None:
-        """Keep `starter`, which has made a new epoch's draws in `iter()` after a load, for the first `next()`."""
+        """Keep `starter` until the first `next()`. It drew a new epoch's seeds and shuffle in `iter()` after a load."""
         self.early_starter = starter
         self.unpin()
 
     def take_early_starter(self, settings: Settings) -> EpochStarter | None:
-        """Remove and return the `EpochStarter` that `keep_early_starter` has kept, if any.
+        """Remove and return the `EpochStarter` that `iter()` after a load has left for the first `next()`, if any.
 
         Starting the epoch changes the dataset and the sampler, so until that is done, `state_dict()` returns a
         checkpoint that is taken here.
@@ -348,7 +348,7 @@ class EpochManager:
     # Several iterators at once:
 
     def follow_newest(self) -> None:
-        """Have `state_dict()` describe the iterator that is being opened."""
+        """Have `state_dict()` save the position of the iterator that is being opened."""
         self.status = self.status.following(self.last_iterator_id)
 
     def follow(self, epoch: Epoch) -> None:

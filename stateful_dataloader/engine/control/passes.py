@@ -1,4 +1,4 @@
-"""Keeps track of a loader's live iterators, and hands their facts to the rules in `following.py`."""
+"""Keeps track of a loader's live iterators, so that `following.py` can decide whose position to save."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from .lifecycle import IteratorId
 
 
 class Passes:
-    """A weak set of `Epoch`s, one for each iterator. `followed` is always the one that `state_dict()` describes."""
+    """A weak set of `Epoch`s, one for each iterator. In the methods, `followed` is the one `state_dict()` saves."""
 
     def __init__(self) -> None:
         self._all: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._pid = os.getpid()
-        # `followed` is the iterator that `state_dict()` describes. For the last batch that another one gave, this
-        # holds: that iterator's number, `followed`'s number, and `followed`'s fetch count at the time.
+        # Set when an iterator other than the one that `state_dict()` saves is asked for a batch. It holds that other
+        # iterator's number, the saved iterator's number, and the saved iterator's count of `next()` calls at the time.
         self._last_other: tuple[int, int, int] | None = None
-        # Where `followed` stood when an extra iterator, such as an evaluation's, was last opened, and how many such
-        # iterators had been opened there before.
+        # The training loop's position when an extra iterator, such as an evaluation's, was last opened, and how many
+        # extra iterators had been opened at that same position before.
         self._asides = (Pass(), 0)
-        # An iterator in a `zip` that ended because another input ran out, and its fetch count at the time. It is
-        # recorded since the iterator gets no last `next()` to tell it that the loop is over, unless `strict=True`.
+        # An iterator in a `zip` that ended because another input ran out, and its count of `next()` calls at the time.
+        # Without `strict=True`, such an iterator gets no last `next()` to tell it that the loop is over.
         self.zip_end: tuple[IteratorId, int] | None = None
 
     def __iter__(self) -> Iterator[Epoch]:
@@ -104,7 +104,7 @@ class Passes:
     def variant_of_aside(self, followed: Epoch) -> int:
         """Return a seed for an extra iterator, as for an evaluation inside the training loop.
 
-        The seed depends on where that loop stands, so a resumed run gets the same one.
+        The seed depends on the position of the training loop, `followed`, so a resumed run gets the same seed.
         """
         where, count = self._asides
         count = count + 1 if where == followed.facts else 0

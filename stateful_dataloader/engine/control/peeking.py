@@ -2,9 +2,9 @@
 
 In mid-epoch, the running iterator makes its next batch early and keeps it for the loop (`early_batch.py`).
 
-That would show in a dataset or a sampler with state, and between epochs there is no iterator to ask. There a *twin* is
-used: a throwaway loader of the same class, on copies of the objects. It loads this loader's checkpoint and gives one
-batch, through its class's own `__iter__`.
+But an early batch would change a dataset or a sampler that has state, and between epochs there is no iterator to ask.
+Those cases use a *twin*: a throwaway loader of the same class, on copies of the objects. It loads this loader's
+checkpoint and gives one batch, through its class's own `__iter__`.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class Twin(NamedTuple):
 
 
 class Peeking(NamedTuple):
-    """What `peek` needs of a loader."""
+    """The parts of a loader that `peek` uses."""
 
     loader: Any
     controller: Controller
@@ -87,8 +87,9 @@ def peek(loader: Peeking) -> Any:
         batch = _from_twin(loader, copies, _first_batch)
     if loader.changes_batches and loader.after_batch is None and _iterator_keeps_things(loader):
         manager.warn(_KEEPS_THINGS.format(type(loader.loader).__name__))
-    # The copy of the loader shares globals, closures and sources such as a queue with the original. Warn if peeking
-    # has created a random generator or a stateful object there, or has used up a batch, so that a second peek differs.
+    # The batch came from a copy of the loader, which shares globals, closures and sources such as a queue with the
+    # original. Warn if peeking has created a random generator or a stateful object in those, or has used up a batch,
+    # which shows as a second peek giving a different one.
     role = _role_without_state(loader)
     manager.objects.poll()
     if loader.settings.seed is None and (made := manager.objects.names() - names):
@@ -195,8 +196,8 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
 
 def _from_twin(loader: Peeking, copies: dict[int, Any], read: Read) -> Any:
     manager = loader.controller.manager
-    # Restore what the loader's copy shares with the original: generators in closures, classes and modules, and the
-    # epoch numbers of any dataset or sampler that was not copied.
+    # After the block, restore what the throwaway loader shares with the original: generators in closures, classes and
+    # modules, and the epoch numbers of any dataset or sampler that was not copied.
     with manager.rng.kept(), GlobalGenerators().kept(), manager.objects.epochs.kept():
         twin = loader.make_twin(copies)
         try:
@@ -255,7 +256,7 @@ def _first_batch(loader: Peeking, twin: Twin) -> Any:
 def _role_without_state(loader: Peeking) -> str | None:
     """Return "stream", "sampler" or "dataset" if this process reads such an object that has no `state_dict()`.
 
-    Its copy may read from the same source, such as a queue, so peeking may take a batch from the real loop.
+    `peek()` reads a copy of that object. If the two share a source, such as a queue, the real loop may lose a batch.
     """
     settings = loader.settings
     objects = loader.controller.manager.objects

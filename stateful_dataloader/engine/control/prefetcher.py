@@ -1,7 +1,7 @@
 """Pulls a map-style epoch's indices from its sampler ahead of the trainer, and sends them to the workers as tasks.
 
-Like torch, it keeps `prefetch_factor` tasks in flight for each worker. It may pull further, for instance to keep the
-other workers busy while one is slow, but only while the sampler's reader says that this cannot change the order.
+A *task* is a request for one batch. As in torch, each worker has `prefetch_factor` tasks in flight. More may be pulled,
+for instance to keep the other workers busy while one is slow, but only if pulling early cannot change the order.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .worker_group import WorkerGroup
 
 
 class IndexPrefetcher:
-    """The only owner of the tasks that have been pulled from the sampler and not yet delivered."""
+    """Holds the *tasks*, or requests for one batch each, whose indices are taken from the sampler but not delivered."""
 
     def __init__(
         self, reader: SamplerReader, policy: PrefetchPolicy, workers: WorkerGroup, turn: int, batches: int
@@ -40,14 +40,14 @@ class IndexPrefetcher:
         self._depth = policy.depth  # tasks in flight for one worker
         # How many tasks to keep in flight if that is more than `usual`, or else 0. None until a batch size is known.
         self._reach: int | None = None
-        self._home = turn  # the worker whose turn the next task is
+        self._home = turn  # the worker that gets the next task, as the workers take turns
         self._sampler_error: Exception | None = None
         self.move_to(workers, [], turn)
 
     def move_to(self, workers: WorkerGroup, tasks: list[Task], turn: int) -> None:
         """Switch to `workers`, which must have no tasks, and send them `tasks`.
 
-        `turn` is the worker that the first of `tasks` is for. If `tasks` is empty, it gets the next task pulled.
+        `turn` is the worker for the first of `tasks`, or for the next task to be pulled if `tasks` is empty.
         """
         self.tasks = tasks
         self._home = (turn + len(tasks)) % self._policy.workers
@@ -88,7 +88,7 @@ class IndexPrefetcher:
         return dispatcher.collect(timeout, asked_at)
 
     def _dispatch(self, dispatcher: Dispatcher, window: int = 0) -> None:
-        """Give tasks to free workers, and pull more tasks if they need them and the loader computes the order itself.
+        """Give tasks to free workers. If they need more, pull those early, but only from torch's samplers or ours.
 
         A user's own sampler is never pulled here, since the workers' timing would then decide when its code runs.
         """
@@ -107,7 +107,7 @@ class IndexPrefetcher:
                 break
 
     def fill(self) -> None:
-        """Pull tasks until enough are in flight. Without workers or threads, that is one."""
+        """Request batches until enough are in flight. Without workers or threads, one is enough."""
         if self.usual:
             for _ in range(len(self.tasks), self.usual):
                 self._pull(self._home)
@@ -117,7 +117,7 @@ class IndexPrefetcher:
             self._reach_further()
 
     def skip_unpulled(self, batches: int) -> tuple[int, int]:
-        """Leave out batches that have not been pulled yet. Return how many batches and samples there were."""
+        """Skip the sampler's next `batches` batches. Return how many batches and samples were in fact skipped."""
         skipped, samples = self._reader.skip(batches)
         self._pulled += skipped
         return skipped, samples
@@ -132,7 +132,7 @@ class IndexPrefetcher:
             self.tasks = [other for other in self.tasks if other is not task]
 
     def refill(self, task: Task, reply: Reply, batches: int) -> None:
-        """Pull a task in place of one that a worker has finished. `batches` counts the epoch's batches so far."""
+        """Request another batch, now that a worker has finished `task`. `batches` counts the epoch's batches so far."""
         if not (batches % QUICK_AFTER or self._reach) and self._is_seekable:
             self._reach = self._policy.in_flight_after(reply)
         count = len(self.tasks)
@@ -163,7 +163,7 @@ class IndexPrefetcher:
             self._dispatch(self.dispatcher)
 
     def _size_up(self, batch_size: int) -> None:
-        """Work out how many tasks keep every worker's threads busy, now that the batch size is known."""
+        """Work out how many batches must be in flight to keep every worker's threads busy, given the batch size."""
         reach = self._policy.reach(batch_size, self._is_seekable)
         self._reach = reach if reach > max(1, self.usual) else 0
         self._depth = self._policy.depth_for(batch_size)
@@ -207,7 +207,7 @@ def _places_of(task: Task) -> Sequence[int]:
     """Return a distinct number for each sample of `task`, to seed that sample's generator under `threads_per_worker`.
 
     The numbers are the samples' positions in the sampler's order. If the task has only one position for the whole
-    batch, they are derived from that.
+    batch, the numbers are derived from that position.
     """
     if len(task.positions) == len(task.indices):
         return task.positions

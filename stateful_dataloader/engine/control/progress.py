@@ -79,7 +79,8 @@ def _of_map_style(settings: Settings, progress: Progress, state: EpochState) -> 
         return progress._replace(total_batches=length_of(batching.sampler) if left is None else state.batches + left), 0
     if left is None:
         return progress, batching.size
-    # The total is counted from this point on, since a resume may have changed the batch size or the world size.
+    # Add what is left to what is done. Dividing the epoch's length by the batch size would be wrong if a resume has
+    # changed the batch size or the world size.
     total_batches = state.batches + -(-left // batching.size)
     return progress._replace(total_batches=total_batches, total_samples=state.samples + left), batching.size
 

@@ -4,7 +4,7 @@ Workers get their states only at the first `next()`. But a script may read or ch
 load, so `restore_objects` restores those at once where it can:
 
     loader.load_state_dict(state)     # Saved after epoch 2. The sampler gets its state, and `set_epoch(2)` again.
-    sampler.weights = new_weights     # The script's change is on top of that, and nothing later undoes it.
+    sampler.weights = new_weights     # This changes the restored sampler, and no later restore overwrites it.
 """
 
 from __future__ import annotations
@@ -30,8 +30,9 @@ def restore_objects(
 ) -> None:
     """Restore the dataset and the samplers in the trainer's process. If that fails, put them back and raise.
 
-    `chosen` are epochs that the user set on them before the load, which win over the saved ones. With `verifies`, it
-    also calls `verify_identity`. The global random generators stay as they are, even if a `load_state_dict` sets them.
+    `chosen` has the epoch numbers that the user set on those objects before the load, which override the saved ones.
+    With `verifies`, also check that the dataset has the same items as at the save. The global random generators stay as
+    they are, even if a `load_state_dict` sets them.
     """
     objects = builder.objects
     state = checkpoint.state
@@ -52,12 +53,12 @@ def restore_objects(
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
             if state.finished:
                 _restore_between_epochs(state, builder)
-            # If the script had set the next epoch already, a loaded state may show its number without the rest of what
-            # that call did. So go from the finished epoch to the next, as the saved run did.
+            # If the saved run had already called `set_epoch` for the next epoch, a restored object may have that number
+            # but lack the call's other effects. So call `set_epoch` for the finished epoch, and then for the next.
             has_moved_on = state.finished and checkpoint.object_epochs != state.config.object_epochs
             if repeats_set_epoch or has_moved_on or checkpoint.object_epochs.items() - objects.epochs.read().items():
                 with loaded_states_kept(state, objects):
-                    if state.finished:  # That rebuilds what the call had set up, such as a shuffled list.
+                    if state.finished:  # Rebuild what that epoch's `set_epoch` had set up, such as a shuffled list.
                         with objects.generators.kept():
                             objects.epochs.write(state.config.object_epochs, even_if_set=repeats_set_epoch)
                     objects.epochs.write(checkpoint.object_epochs)
@@ -82,7 +83,8 @@ def restore_objects(
 def restore_iterated_objects(builder: EpochBuilder, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:
     """Restore only what iterating changes in this process: the sampler, and the dataset if there are no workers."""
     state = checkpoint.state._replace(config=checkpoint.state.config._replace(main_dataset_state=None))
-    # The restore may call `set_epoch` on a dataset that only the workers have read, which must not change its state.
+    # With workers, iterating has not changed this process's dataset. So keep its state as it is, even if the restore
+    # calls its `set_epoch`.
     with loaded_states_kept(EpochState(checkpoint.state.config), builder.objects):
         restore_objects(checkpoint._replace(state=state), chosen, builder)
 

@@ -2,11 +2,12 @@
 
     load(manager, settings, checkpoint)             # The saved epoch is the current one, with no workers yet.
     set_epoch(manager, 3)                           # The script may still set an epoch, skip batches, or seed.
-    settle_loaded_epoch(manager, settings, role)    # `iter()`: is it known by now that the saved epoch is over?
+    settle_loaded_epoch(manager, settings, role)    # `iter()`: moves on if the saved epoch is known to be over.
     resume_loaded_epoch(manager, settings, ...)     # The first `next()`: the workers go on from the checkpoint.
 
-A loaded epoch may have no batch left, or the script may set a later one. It is then *passed over*: it gives way to the
-next epoch, and the script sees no empty loop. `LoadedCheckpoint` in `loaded.py` says when.
+A loaded epoch may have no batch left, or the script may set a later one. The loader may then go straight on to the next
+epoch, so that the script sees no empty loop. The code says that the loaded epoch is *passed over*, or *gives way*.
+`LoadedCheckpoint` in `loaded.py` decides when.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _NEVER_READ = (
 
 
 class CopiedState(NamedTuple):
-    """What a pickled or copied loader keeps: the next epoch's number, and a load that has not been used yet."""
+    """What a pickled or copied loader keeps: the next epoch's number, and any loaded checkpoint yet to be resumed."""
 
     status: LoaderStatus
     loaded: LoadedCheckpoint | None = None
@@ -79,7 +80,8 @@ def load(
         restore_objects(checkpoint, chosen_epochs, manager.builder(settings), verifies_now)
         was_running = any(each.is_running for each in manager.passes)
         manager.stop_passes()
-        if was_running:  # Stopping closes a suspended `__iter__`, whose `finally` may have rewound its dataset.
+        # Stopping closes a suspended `__iter__`, whose `finally` block may rewind the dataset. So restore it again.
+        if was_running:
             restore_objects(checkpoint, chosen_epochs, manager.builder(settings))
         if is_users and loaded.is_used_up:
             check_between_epochs(checkpoint, manager.builder(settings))
@@ -90,7 +92,7 @@ def load(
         manager.passes.overtake_all_but(epoch)
         manager.switch_to(epoch, status, loaded, loads=1)
     except BaseException:
-        if manager.current is not epoch and pinned_before is None:  # Ctrl-C may have come just after the switch.
+        if manager.current is not epoch and pinned_before is None:  # Ctrl-C may have come after `switch_to`.
             manager.unpin()
         raise
 
@@ -205,11 +207,11 @@ def _way_to_give(manager: EpochManager, loaded: LoadedCheckpoint) -> IfEmpty:
 
 
 def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if_empty: IfEmpty) -> Epoch:
-    manager.current.stop()  # Ctrl-C may have cut an earlier try short.
+    manager.current.stop()  # Ctrl-C may have interrupted an earlier attempt, and left its workers running.
     manager.rng.resume_epoch()
     epoch = manager.make_epoch(manager.current.status, manager.builder(settings), role)
-    # `is_named` means that `set_epoch` was called for this epoch. Once the new iterator is marked so, `state_dict()`
-    # can never again describe an older iterator. So leave the mark off while an older iterator over this same epoch is
+    # `is_named` means that `set_epoch` was called for this epoch. If the new iterator gets that flag, `state_dict()`
+    # can never again save an older iterator's position. So withhold it while an older iterator over this same epoch is
     # still open, since the script may go back to reading that one.
     is_named = manager.status.pending_set_epoch is not None or manager.status.named_loaded_epoch
     to_check = manager.loaded.checkpoint if manager.loaded is not None and manager.loaded.awaits_check else None
@@ -218,10 +220,10 @@ def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if
 
 
 def _repeat_missing_set_epoch(manager: EpochManager) -> None:
-    """Repeat the saved run's `set_epoch` for the epoch that is to run now, if neither the load nor the script has.
+    """Repeat the saved run's `set_epoch` for the coming epoch, unless the load or the script has already done so.
 
-    A load skips `set_epoch` on an object whose epoch attribute is already right. But a new object's attribute is 0
-    although `set_epoch(0)` never ran.
+    A load skips `set_epoch` on an object whose epoch attribute is already right. That can miss a needed call: a new
+    object's attribute is 0 although `set_epoch(0)` never ran.
     """
     state = manager.current.status.state
     number = manager.status.epoch(manager.current.status)
@@ -232,7 +234,7 @@ def _repeat_missing_set_epoch(manager: EpochManager) -> None:
 
 
 def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:
-    """Go on to the next epoch as the saved run did after its `break`, without the rest of the loaded one."""
+    """Skip the rest of the loaded epoch, and prepare the next one as the saved run did after its `break`."""
     loaded = manager.loaded
     assert loaded is not None and loaded.early_exit is not None
     early_exit = loaded.early_exit
@@ -255,10 +257,10 @@ def _leave_loaded_epoch(manager: EpochManager, settings: Settings) -> None:
 
 
 def _return_to_pinned(manager: EpochManager, settings: Settings) -> None:
-    """Go back to `pinned_checkpoint`, if one is set.
+    """If `pinned_checkpoint` is set, take the loader back to it.
 
-    It is taken just before work that may have to be undone, such as a fetch to test whether the loaded epoch has a
-    batch left, or the start of an epoch, which may be interrupted.
+    That checkpoint is taken just before work that may have to be undone, such as a fetch to test whether the loaded
+    epoch has a batch left, or the start of an epoch, which may be interrupted.
     """
     pinned = manager.status.pinned_checkpoint
     if pinned is None:
@@ -285,7 +287,7 @@ def end(manager: EpochManager, epoch: Epoch) -> None:
 def _wind_up(manager: EpochManager, epoch: Epoch) -> None:
     """After an epoch, give the dataset and the samplers any epoch number that the script set meanwhile.
 
-    If it was a loaded epoch with no batch left, get ready to start the next one for the same iterator.
+    If `epoch` was loaded from a checkpoint and had no batch left, prepare for its iterator to go on with the next.
     """
     manager.objects.identity.forget()
     manager.objects.epochs.lift()
@@ -296,8 +298,8 @@ def _wind_up(manager: EpochManager, epoch: Epoch) -> None:
     assert loaded is not None
     has_skipped = epoch.status.state.batches > epoch.first_status.state.batches
     if loaded.early_exit and not has_skipped:
-        # The saved run broke out of its loop, so the code at the end of the stream's `__iter__` never ran there. It
-        # has run here, so undo that.
+        # The saved run broke out of its loop, so the code at the end of the stream's `__iter__` never ran there. Here
+        # it has run, because this epoch was read to its end. Go back to the loaded state to undo its effects.
         epoch.stop()
         epoch.rng.undo_resume()
         manager.replace_loaded_epoch(manager.make_epoch(epoch.first_status, epoch.builder))
@@ -333,8 +335,8 @@ def shown_epoch(manager: EpochManager, read_settings: Callable[[], Settings]) ->
     """Return `loader.epoch`.
 
     If a stream was saved after a `break`, its loaded epoch may have no batch left, and the next loop then runs the
-    following epoch. Given the loaded epoch's number, `range(loader.epoch, n)` would run one epoch too many. So this
-    fetches a batch to find out, and then undoes the fetch.
+    following epoch. If this returned the loaded epoch's number, `range(loader.epoch, n)` would run one epoch too many.
+    So it fetches a batch to find out whether any is left, and then undoes the fetch.
     """
     loaded = manager.loaded
     if loaded is None or not loaded.early_exit or not manager.is_loaded_in_mid_epoch or manager.is_passing_over:

@@ -3,7 +3,7 @@
 The trainer may have changed its own objects since that batch:
 
     batch = next(batches)
-    dataset.difficulty = 2        # No worker has reported this.
+    dataset.difficulty = 2        # The snapshot that came with `batch` lacks this change.
     loader.state_dict()           # So a save adds fresh snapshots of the objects in this process.
 
 A save also drops what only a running epoch needs, and records how an unfinished epoch was left.
@@ -44,7 +44,7 @@ def state_to_save(state: EpochState, objects_are_current: bool, settings: Settin
 def early_exit_to_save(
     epoch: Epoch, state: EpochState, loader: LoaderStatus, loaded: EarlyExit | None, objects: UserObjects
 ) -> EarlyExit | None:
-    """Return how the epoch was left early, or None if it was not. `loaded` is that record from the last load."""
+    """If the loop left the epoch early, as by `break`, return a record of that. `loaded` is the last load's record."""
     if state.finished:
         return None
     names_later = loader.names_later_epoch(epoch.status)
@@ -60,8 +60,8 @@ def early_exit_to_save(
 def early_exit_at(epoch: Epoch, state: EpochState, is_over: bool, objects: UserObjects) -> EarlyExit:
     """Return the dataset and the sampler as the next epoch would find them, if this one is left at `state`.
 
-    Call it before `state_to_save`. That drops a stream's last steps, which a resume must replay to get the stream into
-    the same condition.
+    `state` must not have been through `state_to_save`. That function drops the record of a stream's last batches, which
+    a resume must read again to get the stream into the same condition.
     """
 
     def as_the_next_epoch_finds(worker: WorkerState | None, user: UserState) -> WorkerState | None:
@@ -105,8 +105,9 @@ def checkpoint_in_the_past(
     assert rng is not None
     if state.sampler is not None and state.sampler.fingerprint is not None and not state.sampler.overrun:
         overrun = present.state.finished or (present.state.sampler is not None and present.state.sampler.overrun)
-        # In mid-epoch, the only draw from the user's `generator=` is the extra one (`overrun`) of an exhausted
-        # `RandomSampler`. Without that, any change since the earlier batch is the script's own, and is kept.
+        # In mid-epoch, the loader draws from the user's `generator=` only when a `RandomSampler` runs out (`overrun`).
+        # If that has not happened, any change since the earlier batch was made by the script, so save the present
+        # state.
         if not overrun:
             given = {name: present.rng.generators[name] for name in epoch.rng.given.objects}
             rng = rng._replace(generators=rng.generators | given)
@@ -139,8 +140,8 @@ def _with_live_objects(state: EpochState, settings: Settings, objects: UserObjec
 def _with_main_dataset(state: EpochState, present: Frozen | None) -> EpochState:
     """Record a change that the trainer has made in mid-epoch to the dataset that workers are copied from.
 
-    The change is for the next epoch's workers. This epoch's workers keep the old state, even those that have yet to
-    send a snapshot.
+    The change reaches only the next epoch's workers. This epoch's workers keep the dataset's old state, so that state
+    is recorded for any worker that has yet to send a snapshot.
     """
     copied = state.config.main_dataset_state
     if present is None or present == copied:
@@ -154,7 +155,7 @@ def _with_moved_main_generators(state: EpochState, present: States) -> EpochStat
     """Keep only those of `config.main_generators` that a resume needs.
 
     They are the generators held by the main process's dataset, as they were when the epoch began. A resume needs one
-    only if some worker has yet to start from it, and its state in `present`, which is from now, is different.
+    only if some worker has yet to start, and the generator has changed since then. `present` has their current states.
     """
     copied = state.config.main_generators
     is_needed = not state.finished and not all(worker.started for worker in state.workers)
@@ -208,7 +209,8 @@ def _between_epochs(state: EpochState, settings: Settings, objects: UserObjects)
         # Keep the order's length: merging the ranks' states needs it if other ranks are still in this epoch.
         sampler = SamplerState(length=state.sampler.length)
     elif state.sampler and seekable and seekable.kind == "sampled":
-        # A resume draws this epoch's order again, to check the sampler's weights or indices.
+        # For a `WeightedRandomSampler` or the like, a resume draws this epoch's order again, to check that its weights
+        # or indices are the same.
         sampler = SamplerState(generator=state.sampler.generator, fingerprint=state.sampler.fingerprint)
     if config.num_workers:
         config = config._replace(main_dataset_state=objects.main_dataset_state(settings))

@@ -6,8 +6,8 @@ Workers take turns. With two workers and `prefetch_factor=2`:
     scheduler.next()        # Waits for worker 0, asks it for batch 4, and returns batch 0.
     scheduler.next()        # Waits for worker 1, asks it for batch 5, and returns batch 1.
 
-Each batch comes with the state that counts it, which the `Epoch` commits as the trainer gets the batch. For a map-style
-dataset an `IndexPrefetcher` pulls the indices. A stream's worker is simply asked for its next batch.
+Each batch comes with the epoch's state after it, which the `Epoch` adopts as the trainer gets the batch. For a
+map-style dataset an `IndexPrefetcher` pulls the indices. A stream's worker is simply asked for its next batch.
 """
 
 from __future__ import annotations
@@ -54,10 +54,10 @@ class FetchError(NamedTuple):
 
 
 class Scheduler:
-    """Owns all the work beyond the last delivered batch, and so can be thrown away at any moment.
+    """Prefetches batches and hands them out in order. It holds nothing that a resume needs, so it can be thrown away.
 
-    A new scheduler, started from the state after that batch, goes on as this one would have. One that has raised is
-    thrown away.
+    A new scheduler, started from the state after the last delivered batch, goes on as this one would have. A scheduler
+    that has raised an exception must not be used again.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Scheduler:
         meter: Meter,
         policy: PrefetchPolicy,
     ) -> None:
-        """`reader` is None for a stream. `new_workers` makes a fresh group, to undo what `workers` prefetched."""
+        """`reader` is None for a stream. `new_workers` makes replacements for `workers`, to undo their prefetching."""
         self.config = state.config
         self.reader = reader
         self._workers = workers
@@ -128,7 +128,7 @@ class Scheduler:
         return state._replace(sampler=sampler, workers=self._workers.refreshed(state.workers))
 
     def _take_supervisor_back(self) -> None:
-        """Stop the staging thread from waiting on the supervisor, which only one thread may use at a time."""
+        """Stop the thread that pins batches from using the workers' `Supervisor`, which allows one thread at a time."""
         if self._staging:
             self._staging.recall()
 
@@ -208,8 +208,8 @@ class Scheduler:
         self.prefetch()
 
     def finish(self, keep_workers: bool) -> None:
-        """At the end of the data, leave the workers with nothing to do and with no memory to hold."""
-        # Tasks may have been sent to a stream before it was known to have ended.
+        """At the epoch's end, collect the last replies, free the workers' idle memory, and stop them unless kept."""
+        # A stream's worker may have been asked for more batches before it was known to have ended.
         self._workers.supervisor.collect_all(self._timeout)
         self._workers.drop_unusable()
         self._workers.pool.rest()
@@ -227,7 +227,7 @@ class Scheduler:
         return self._workers
 
     def count_transport(self) -> None:
-        """Add the seconds spent in the transport and the sampler to the totals behind `stats()`."""
+        """Add the seconds spent in sending batches between processes, and in the sampler, to the `stats()` totals."""
         self._meter.count_transport(self._workers.pool.transport_seconds())
         sampling = self._prefetcher.sampling_seconds() if self._prefetcher else 0.0
         self._meter.count_epoch(sampling, self._workers.extra.usable if self._workers.extra else 0)
@@ -283,7 +283,7 @@ class Scheduler:
         return self._turn if self._in_order else None
 
     def _note_check_batch(self, task: Task, reply: Reply, evidence: Evidence) -> None:
-        """Record this batch's fingerprint and the state before it, so that a resume can make it again as a check."""
+        """Record this batch's checksum and its worker's prior state, so a resume can make it again and compare."""
         fingerprint, draws, has_passed_milestone = evidence
         number = reply.worker
         before = self._workers.states.before
@@ -299,7 +299,7 @@ class Scheduler:
         )
         all_workers = list(self._check_batches or [CheckBatches()] * self._count)
         is_first = not before.steps if is_stream else not (self._batches or self.config.workers_carry_over)
-        # A resume does not check a batch that finished a shard, since it would have to open that shard again.
+        # If this batch finished a shard, making it again would reopen that shard. `before=None` tells a resume not to.
         last = check_batch._replace(before=None) if has_passed_milestone else check_batch
         all_workers[number] = new_record(CheckBatches, (check_batch if is_first else all_workers[number].first, last))
         self._check_batches = tuple(all_workers)
@@ -353,7 +353,7 @@ class Scheduler:
         self._workers.start(states, self._epoch_start)
 
     def _staged(self, task: Task, reply: Reply) -> Delivery | FetchError:
-        """Pin the batch and move it to the device, and have the staging thread begin on the next one."""
+        """Pin the batch and move it to the device, and have the background thread start doing so for the next batch."""
         assert self._stager is not None
         if self._staging is None:
             staged = self._stager.stage(reply.batch)

@@ -45,7 +45,8 @@ def _where_to_look(settings: Settings) -> tuple[object, list[RankReader], list[o
 def outer_rank(settings: Settings) -> Rank:
     """Return the rank that goes into seeds: the `rank` attribute of the stream or sampler, or else the process's.
 
-    Unlike `data_rank`, it does not search the objects that those hold, so seeds never depend on what a search finds.
+    Unlike `data_rank`, it does not look inside the stream or sampler for an object with a rank, so that seeds never
+    depend on what such a search happens to find.
     """
     return ONLY_RANK if settings.partitions else _shown_rank(settings) or process_rank()
 

@@ -19,7 +19,7 @@ from ..messages import Reply
 from ..pools import ProcessDied, Supervisor
 
 _PEEK_SECONDS = 0.05  # The thread waits this long at a time, so `recall` never takes longer.
-_PATIENCE = 5.0  # seconds that closing waits for the batch that is being staged
+_PATIENCE = 5.0  # seconds that `close` waits for the thread to finish pinning or copying a batch
 
 
 class _Job:
@@ -50,7 +50,7 @@ class StagingThread:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # Reentrant, since garbage collection may close the loader from the staging thread while that holds this lock.
         self._using_supervisor = threading.RLock()
-        self._watched: _Job | None = None  # the job that the thread may go on waiting for
+        self._watched: _Job | None = None  # the job whose batch the thread is waiting for; None makes it stop waiting
         self._ahead: _Job | None = None  # the job for the next batch
         self._problem: tuple[Supervisor, BaseException] | None = None
 
@@ -64,7 +64,7 @@ class StagingThread:
     def recall(self) -> None:
         """Stop the staging thread from using the supervisor, and handle any error that it met while doing so.
 
-        That is done here because replacing a dead worker starts a new one, which only the trainer's thread may do.
+        Errors are handled here because only the trainer's thread may start the replacement for a dead worker.
         """
         self._stop_watching()
         problem = self._problem

@@ -1,8 +1,8 @@
 """Starts a new epoch, and makes torch's random draws for it in torch's order, so that a seed gives torch's batches.
 
-That order is: a DataPipe's shared seed; `iter(sampler)`; the workers' base seed; if workers are started,
-`iter(sampler)` and the shared seed a second time; and then the first indices, which is when a shuffle is drawn.
-Persistent workers keep their base seed, so their later epochs draw only the first two and the shuffle.
+That order is: the seed that a DataPipe shares between ranks; `iter(sampler)`; the workers' base seed; if workers are
+started, `iter(sampler)` and the shared seed a second time; and then the first indices, which is when a shuffle is
+drawn. Persistent workers keep their base seed, so their later epochs draw only the first two and the shuffle.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .worker_group import WorkerGroup
 
 
 class EpochStarter:
-    """Starts one epoch. After a load, `draw_ahead` may make some of its draws early; `start_epoch` makes the rest."""
+    """Starts one epoch, and draws its seeds and shuffle. After a load, `draw_ahead` may draw some of those early."""
 
     def __init__(self, builder: EpochBuilder, rng_before: RngState, variant: int) -> None:
         self.builder = builder
@@ -47,7 +47,9 @@ class EpochStarter:
         if settings.seed is not None:
             return
         if batching and not batching.seekable and not batching.lazy:
-            return  # torch calls `iter(sampler)` before these draws, and that may depend on an epoch yet to be set.
+            # torch calls `iter(sampler)` before these draws, and this sampler's `__iter__` may read an epoch number
+            # that the script has yet to set. So leave all the draws for the first `next()`.
+            return
         count = int(self._wants_shared_seed)
         if not self._continues_workers(last):
             count += 1 + (self._wants_shared_seed and settings.num_workers > 0)
@@ -101,8 +103,8 @@ class EpochStarter:
         config = config._replace(base_seed=base_seed, main_generators=self._main_generators())
         state = EpochState(config, reader.state if reader else None, self._worker_states(last))
         scheduler = self.builder.begin(state, reader, kept, skip)
-        # The loader draws from its own copies of the global generators. The workers are seeded now, so do not copy the
-        # script's generators again, even if the script draws from them before the first batch.
+        # The loader draws from its own copies of the global generators, which it keeps refreshing from the script's
+        # until the first batch. The workers have their seeds by this point, so stop refreshing the copies early.
         if config.num_workers and self._rng.data is not None:
             self._rng.data.stop_taking_over()
         return scheduler
@@ -111,7 +113,8 @@ class EpochStarter:
         settings = self._settings
         before = last.config.object_epochs
         changed = [name for name in epochs if was_named or epochs[name] != before.get(name)]
-        # Persistent workers' copies have missed the script's `set_epoch`, even if its number is the same as last time.
+        # The script's `set_epoch` did not reach persistent workers' copies of the dataset. They must get the call too,
+        # even if its number is the same as in the last epoch.
         is_missed = was_named and self._continues_workers(last)
         same = [name for name in epochs if is_missed and epochs[name] == before.get(name)]
         shared_seed = None

@@ -1,8 +1,8 @@
-"""Moves a loader on to a new epoch, in steps between which a save still gives the old place.
+"""Moves a loader on to a new epoch in three steps. Until the last is done, a save still gives the old position.
 
     pinned, rng = begin_start(manager, settings, ...)               # Saves now return `pinned`.
     starter = make_starter(manager, settings, pinned, rng, ...)     # The old iterator is no longer the one to save.
-    start_epoch(manager, starter, role)                             # It draws, starts workers, and switches.
+    start_epoch(manager, starter, role)                             # Draws seeds, starts workers, and switches epochs.
 
 After a load, `iter()` only makes the random draws (`draw_ahead`), and the last step waits for the first `next()`.
 `EpochStarter` in `starter.py` knows which draws to make.
@@ -91,7 +91,8 @@ def start_epoch(manager: EpochManager, starter: EpochStarter, role: LoopRole) ->
     workers = workers and _if_up_to_date(manager, workers, previous.settings, starter.builder.settings)
     is_named = manager.status.pending_set_epoch is not None
     is_named_anywhere = is_named or manager.objects.epochs.are_later_than(last.config.object_epochs, -1)
-    # A checkpoint does not hold `pending_set_epoch`, but it does record the saved run's last call of `set_epoch`.
+    # The saved run may have called `set_epoch` for this epoch before the save. A load does not restore
+    # `pending_set_epoch`, so look at the checkpoint's record of the last such call.
     loaded = manager.loaded if manager.is_loaded else None
     was_named_before_save = loaded is not None and loaded.checkpoint.rng.was_last_set(number)
     scheduler = starter.start_epoch(number, is_named or was_named_before_save, last, workers, skip)

@@ -122,7 +122,7 @@ class UserObjects:
 
 
 def _attributes_of(settings: Settings, sampler: object) -> ChangedAttributes | None:
-    """Return a tracker that saves the attributes of the user's samplers that lack `state_dict()`, or None."""
+    """For the user's samplers that have no `state_dict()`, return a tracker that saves their attributes, or None."""
     if settings.is_stream or batching_of(settings).seekable or is_stateful(sampler):
         return None
     links = settings.samplers

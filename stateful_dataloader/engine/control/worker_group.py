@@ -1,4 +1,4 @@
-"""A loader's logical workers on their pool, and what the main process knows of each."""
+"""A loader's workers, the processes or threads that run them, and each worker's state as the main process knows it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _DUPLICATE_DRAWS = (
 class DuplicateDraws:
     """Notices workers that make the same augmentations, because each has a copy of one generator.
 
-    It compares the workers' generators at their first snapshot of an epoch.
+    It compares the states of the workers' generators around each worker's first batch of an epoch.
     """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
@@ -32,8 +32,8 @@ class DuplicateDraws:
     def note(self, before: States, after: States, made_anew: bool) -> None:
         """Take one worker's generator states around its first batch, and warn if another worker had the same states.
 
-        The states in `before` are compared. But if making the batch created or seeded a generator (`made_anew`), those
-        say nothing about what was drawn, so the states in `after` are compared.
+        Normally the states in `before` are compared. But if making the batch created or seeded a generator
+        (`made_anew`), they say nothing about what was drawn, so the states in `after` are compared.
         """
         moved = [name for name in after if is_private(name) and after[name] != before.get(name)]
         marks = {(name, after[name] if made_anew else before.get(name, after[name])) for name in moved}
@@ -44,7 +44,7 @@ class DuplicateDraws:
 
 
 class WorkerStates:
-    """Each worker's state as of its last collected reply, which is where a replacement for it starts."""
+    """Each worker's state as of its last collected reply. If a worker dies, its replacement starts from that state."""
 
     def __init__(
         self, warn: Callable[[str], None], duplicates: DuplicateDraws | None, read_epochs: Callable[[], dict[str, int]]
@@ -74,8 +74,9 @@ class WorkerStates:
         """
         check = Check(self.check_batches[worker]) if self.check_batches else None
         state = self.all[worker if worker < len(self.all) else 0]
-        # The new worker copies the trainer's dataset, on which the script may already have set the next epoch. The
-        # state has the right number only for objects with an epoch attribute, so add it for the others.
+        # The new worker copies the trainer's dataset, on which the script may already have set the next epoch, so the
+        # copy must be set back to this epoch. `state` has that number only for objects with an epoch attribute. Add the
+        # others'.
         epoch, now = self._epoch, self._read_epochs()
         if state.epoch is None and now.get("dataset") != epoch.dataset_epoch:
             state = state._replace(epoch=epoch.dataset_epoch)
