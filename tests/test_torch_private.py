@@ -7,7 +7,7 @@ import torch
 
 from stateful_dataloader import torch_private
 from tests.distributed.support import TIMEOUT, on_ranks
-from tests.support import ROOT
+from tests.support import ROOT, output_of, script
 
 
 def test_worker_info_is_what_torch_returns():
@@ -88,3 +88,22 @@ def test_a_gloo_group_like_another_has_its_members_its_timeout_and_a_store_of_it
         return group.rank(), group.size(), group.options._timeout, counts
 
     assert on_ranks(2, describe) == [(rank, 2, TIMEOUT, [2, 0]) for rank in range(2)]
+
+
+def test_a_seed_for_cudas_start_replaces_the_one_from_manual_seed():
+    source = """
+        import torch
+        from stateful_dataloader import torch_private
+
+        torch.cuda.manual_seed(1)
+        torch.manual_seed(2)
+        torch_private.seed_when_cuda_starts(print)
+        print([call is print for call, _ in torch.cuda._lazy_seed_tracker.get_calls()])
+    """
+    assert output_of(script(source)) == "[False, True]\n"
+
+
+def test_a_process_that_was_not_forked_has_lost_no_device():
+    assert torch.cuda._is_in_bad_fork() is False
+    assert not any(torch_private.is_lost_by_fork(torch.device(kind)) for kind in ("cpu", "cuda"))
+    assert torch_private.can_start_cuda() == torch.backends.cuda.is_built()

@@ -34,7 +34,7 @@ from ..engine.pools.heartbeat import busy_is_progress
 from ..engine.user_state.private_generators import PrivateGenerators
 from ..engine.worker.context import current_sample, running
 from ..engine.worker.replay import replay
-from ..engine.worker.shard_context import ShardContext, UnguardedShardContext
+from ..engine.worker.shard_context import OldRulesShardContext, ShardContext
 from ..errors import DATA_ERRORS, ShardUnavailable, StateError, warn_of_resume
 from ..protocols import is_stateful
 from .faults import UnreadableShard
@@ -80,7 +80,7 @@ class OpenShard:
         # Inside `_one_reader.run`, `get_worker_info()` reports worker 0 of 1, so that `read` does not split the shard.
         # A bookmark from format 3 or earlier has no `is_whole`. Its shard was begun with `read` seeing the real worker,
         # and must be finished that way.
-        self._one_reader = ShardContext(hides_ranks, seed) if bookmark.get("is_whole") else UnguardedShardContext()
+        self._one_reader = ShardContext(hides_ranks, seed) if bookmark.get("is_whole") else OldRulesShardContext()
 
     def next(self) -> Any:
         """Return the next sample, or `END`."""

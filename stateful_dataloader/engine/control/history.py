@@ -27,9 +27,9 @@ class History:
         self.reach_back(MAX_BATCHES_BACK)
 
     def reach_back(self, batches: int) -> None:
-        self._reach = max(batches, MAX_BATCHES_BACK)
+        self._batches_kept = max(batches, MAX_BATCHES_BACK)
         # One extra entry, for the fetch that finds the epoch's end and delivers no batch.
-        self._fetches = deque(self._fetches, maxlen=self._reach + 1)
+        self._fetches = deque(self._fetches, maxlen=self._batches_kept + 1)
         self.add = self._fetches.append  # bound here, since it is called for every batch
 
     def after(self, batches: int, now: EpochStatus) -> EpochStatus | None:
@@ -44,15 +44,15 @@ class History:
         if batches == delivered and not now.state.finished:
             return None
         for status in fetches:
-            if batches_of(status) == batches and delivered - batches <= self._reach:
+            if batches_of(status) == batches and delivered - batches <= self._batches_kept:
                 return status
         # `after_batch=0` on a loader whose next epoch is yet to begin
         if now.state.finished and not (fetches or batches):
             return None
-        reached = [count for count in map(batches_of, fetches) if delivered - count <= self._reach]
+        reached = [count for count in map(batches_of, fetches) if delivered - count <= self._batches_kept]
         raise StateError(
             f"there is no state after {batches} batches: the loader has delivered {delivered} in this epoch, and can "
-            f"go back to {min(reached, default=delivered)}. It keeps the last {self._reach}. after_batch counts "
+            f"go back to {min(reached, default=delivered)}. It keeps the last {self._batches_kept}. after_batch counts "
             "from the start of the epoch as loader.progress.batches does, with those from before a resume"
         )
 

@@ -40,7 +40,7 @@ class IndexPrefetcher:
         self._depth = policy.depth  # tasks in flight for one worker
         # How many tasks to keep in flight if that is more than `usual`, or else 0. None until a batch size is known.
         self._reach: int | None = None
-        self._home = turn  # the worker that gets the next task, as the workers take turns
+        self._next_turn = turn  # the worker that gets the next task, as the workers take turns
         self._sampler_error: Exception | None = None
         self.move_to(workers, [], turn)
 
@@ -50,7 +50,7 @@ class IndexPrefetcher:
         `turn` is the worker for the first of `tasks`, or for the next task to be pulled if `tasks` is empty.
         """
         self.tasks = tasks
-        self._home = (turn + len(tasks)) % self._policy.workers
+        self._next_turn = (turn + len(tasks)) % self._policy.workers
         self._supervisor = workers.supervisor
         self._send = workers.supervisor.submit
         if self._is_dispatched:
@@ -110,9 +110,9 @@ class IndexPrefetcher:
         """Request batches until enough are in flight. Without workers or threads, one is enough."""
         if self.usual:
             for _ in range(len(self.tasks), self.usual):
-                self._pull(self._home)
+                self._pull(self._next_turn)
         elif not self.tasks:
-            self._pull(self._home)
+            self._pull(self._next_turn)
         if self._reach != 0 or self.dispatcher is not None:
             self._reach_further()
 
@@ -137,7 +137,7 @@ class IndexPrefetcher:
             self._reach = self._policy.in_flight_after(reply)
         count = len(self.tasks)
         if count < self.usual or (self._reach and count < self._reach and self._reader.may_run_ahead()):
-            self._pull(self._home if self._policy.in_order else task.worker)
+            self._pull(self._next_turn if self._policy.in_order else task.worker)
         if self.dispatcher is not None or (self._reach and count + 1 < self._reach):
             self._reach_further()
 
@@ -177,7 +177,7 @@ class IndexPrefetcher:
         return task
 
     def _pull_early(self) -> bool:
-        return self._reader.may_run_ahead() and self._pull(self._home)
+        return self._reader.may_run_ahead() and self._pull(self._next_turn)
 
     def _pull(self, worker: int) -> bool:
         """Send the sampler's next batch of indices to `worker`. Return False if there is none."""
@@ -197,7 +197,7 @@ class IndexPrefetcher:
             if self._pulled == self._next_check_batch:
                 task = new_record(Task, (*task[:-1], True))  # a quick `_replace(is_check_batch=True)`
         self._pulled += 1
-        self._home = (worker + 1) % self._policy.workers
+        self._next_turn = (worker + 1) % self._policy.workers
         self.tasks.append(task)
         self._send(task)
         return True

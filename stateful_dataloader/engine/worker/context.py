@@ -196,7 +196,7 @@ class WorkerContext:
             self.is_testing_load = outer
 
     @contextlib.contextmanager
-    def reading_unguarded(self, has_old_read_rules: bool) -> Iterator[None]:
+    def under_old_read_rules(self, has_old_read_rules: bool) -> Iterator[None]:
         """If `has_old_read_rules`, make streams behave in the block as they did under checkpoint formats 1 to 3.
 
         This is for replaying an epoch that began in such a format. Inside a `ShardedStream`'s `read`,

@@ -302,7 +302,7 @@ class Replayer:
 
     def _play_tail(self, tail: WorkerState) -> None:
         """Replay the previous epoch's last batches, to leave the stream as that epoch did. They are not checked."""
-        with self._context.reading_unguarded(tail.has_old_read_rules):
+        with self._context.under_old_read_rules(tail.has_old_read_rules):
             self._restore_and_replay(tail)
             self._maker.drop_iterator()
 

@@ -160,7 +160,7 @@ class SelfCheck:
         if first is not None and self._may_replay_epoch(first):
             with self._on_copy(may_keep_things) as copy:
                 begins_alike = copy is None or copy.reproduces(first)
-            if begins_alike and self._replays_epoch(replayer, state, first, last):
+            if begins_alike and self._replay_and_compare_epoch(replayer, state, first, last):
                 self._warnings.add(_LOSSY.format(state.steps, "dataset"))
                 return None
         self._warn(last)
@@ -305,7 +305,9 @@ class SelfCheck:
         """Whether `resume=` allows replaying the whole epoch, and its start can be restored."""
         return self._config.resume == "auto" and bool(first.before and not self._replayer.cannot_go_back(first.before))
 
-    def _replays_epoch(self, replayer: Replayer, state: WorkerState, first: CheckBatch, last: CheckBatch) -> bool:
+    def _replay_and_compare_epoch(
+        self, replayer: Replayer, state: WorkerState, first: CheckBatch, last: CheckBatch
+    ) -> bool:
         """Bring a stream to `state` by replaying its epoch. Return whether batches `first` and `last` both matched."""
         if not replayer.reproduces(first):
             return False
@@ -414,8 +416,8 @@ class SamplerCheck(SelfCheck):
         # Replay the epoch from its `first` batch instead, on a copy and then, if that works, on the real sampler.
         if not matches and not self._was_changed and first is not None:
             with self._on_copy(self._may_replay_epoch(first)) as copy, self._context.preserving_shared():
-                can_replay = copy is not None and self._replays_epoch(copy, state, first, last)
-            if can_replay and self._replays_epoch(replayer, state, first, last):
+                can_replay = copy is not None and self._replay_and_compare_epoch(copy, state, first, last)
+            if can_replay and self._replay_and_compare_epoch(replayer, state, first, last):
                 self._warnings.add(_LOSSY.format(state.steps, "sampler"))
                 return None
             logger.warning(SAMPLER_DIFFERS)

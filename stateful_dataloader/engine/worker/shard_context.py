@@ -118,7 +118,7 @@ class ShardContext:
         self.torch_info = info
 
 
-class UnguardedShardContext(ShardContext):
+class OldRulesShardContext(ShardContext):
     """Lets a `ShardedStream`'s `read` function see the real worker info, instead of worker 0 of 1.
 
     Checkpoint formats 1 to 3 showed `read` the real worker, so an epoch resumed from one must do so too, to be exact.
