@@ -79,7 +79,13 @@ class OwnArguments:
         arguments["adapters"] = ADAPTERS
         arguments["may_prefetch_more"] = not self.has_prefetch_factor and loader.prefetch_factor == 2
         arguments["reported_length"] = torch_private.reported_length(loader)
-        return Settings(*_read_torchs_arguments(loader), **arguments)
+        settings = Settings(*_read_torchs_arguments(loader), **arguments)
+        if type(settings.num_workers) is int and type(settings.persistent_workers) is bool:
+            return settings
+        # torch also accepts a NumPy integer, or 1 for True. These two are saved, and a state must have plain types.
+        return settings._replace(
+            num_workers=int(settings.num_workers), persistent_workers=bool(settings.persistent_workers)
+        )
 
 
 def show_argument(loader: object, name: str, value: Any) -> bool:

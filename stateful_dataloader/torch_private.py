@@ -78,6 +78,17 @@ def seed_when_cuda_starts(seed: Callable[[], None]) -> None:
     torch.cuda._lazy_seed_tracker.queue_seed(seed, [])
 
 
+def call_that_seeds_cuda() -> Any:
+    """Return the function that will seed the current GPU when CUDA starts. Something must have seeded it already."""
+    call, _ = torch.cuda._lazy_seed_tracker.get_calls()[-1]
+    return call
+
+
+def seed_in(call: Any) -> int:
+    """Return the seed of a `call_that_seeds_cuda` that `torch.manual_seed` or `torch.cuda.manual_seed` has made."""
+    return int(call.__closure__[call.__code__.co_freevars.index("seed")].cell_contents)
+
+
 def reported_length(loader: DataLoader[Any]) -> int | None:
     """Return the length that an `IterableDataset` gave when `len(loader)` was last called, if it ever was."""
     return loader._IterableDataset_len_called

@@ -97,10 +97,13 @@ def test_a_seed_for_cudas_start_replaces_the_one_from_manual_seed():
 
         torch.cuda.manual_seed(1)
         torch.manual_seed(2)
+        print(torch_private.seed_in(torch_private.call_that_seeds_cuda()))
         torch_private.seed_when_cuda_starts(print)
         print([call is print for call, _ in torch.cuda._lazy_seed_tracker.get_calls()])
+        torch.cuda.manual_seed(3)
+        print(torch_private.seed_in(torch_private.call_that_seeds_cuda()))
     """
-    assert output_of(script(source)) == "[False, True]\n"
+    assert output_of(script(source)) == "2\n[False, True]\n3\n"
 
 
 def test_a_process_that_was_not_forked_has_lost_no_device():

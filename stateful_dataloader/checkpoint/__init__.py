@@ -27,4 +27,5 @@ Tools that the rest of the package uses too:
     fingerprint.py       a cheap checksum of a batch or a shard
     generators.py        random generators as bytes, and derived seeds
     generator_memory.py  fast access to the memory of those generators
+    cuda_generator.py    the GPU's global generator
 """

@@ -44,12 +44,13 @@ _WORD = struct.Struct("<I")
 # is cached for the next draw (the "spare"), and that value.
 _NUMPY_TAIL = struct.Struct("<i?d")
 _SPARE_AS_SAVED = struct.Struct("<?d")  # the last two fields of `_NUMPY_TAIL`
-_MAX_CHILDREN = 1 << 31  # half the most children that a `SeedSequence` can count, leaving room for more `spawn()`s
+# The limit on a loaded `SeedSequence`'s count of children. NumPy counts them in 32 bits, so this leaves room for more.
+_MAX_CHILDREN = 1 << 31
 _TORCH_HEAD = 24  # bytes at the start of torch's state, which hold the seed and the position
 _SEEDED_BY_ARRAY = 0x80000000  # a Mersenne Twister's first word after seeding from an array, as `random.seed` does
 
 
-# Seeds
+# Seeds:
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -68,7 +69,7 @@ def draw_seed(generator: torch.Generator) -> int:
     return int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
 
 
-# One generator
+# Wrappers for a single generator:
 
 
 class Generator(Protocol):
@@ -296,7 +297,7 @@ def make_bit_generator(name: str, seed: int | None = None) -> Any:
     return getattr(np.random, name)(seed)
 
 
-# Sets of generators
+# Sets of generators:
 
 
 class GeneratorSet:
@@ -454,7 +455,7 @@ class GlobalGenerators(GeneratorSet):
         return python.raw, numpy.raw, head.raw
 
 
-# Names and states
+# Names and states:
 
 
 def is_private(name: str) -> bool:

@@ -110,17 +110,19 @@ class SamplerState(NamedTuple):
     # torch's RandomSampler draws once more when it is read past its end. The result is unused, but the draw advances
     # the generator, so the loader makes it too. True once the loader has done so.
     overrun: bool = False
-    remaining: Remaining = Remaining()  # the part of a distributed sampler's global order that the ranks split
+    # What a distributed sampler's ranks share out between them. That is the epoch's whole order, except after a resume
+    # on another number of ranks, when it is the samples that the old ranks had not delivered.
+    remaining: Remaining = Remaining()
     # True in a state converted from torchdata, which shuffles with `generator` itself, not with a seed drawn from it.
     shuffled_directly: bool = False
     length: int = 0  # the length of a ShardedSampler's global order, which is known only once the order is built
 
     # For any other sampler, which has to be iterated:
-    worker: WorkerState | None = None  # the sampler's last saved state, and the number of reads to repeat from there
+    worker: WorkerState | None = None  # the sampler's last snapshot, and how many reads a resume repeats from it
     pull_size: int | None = None  # how many items are taken from the sampler in one read
     undelivered_indices: Any = None  # what the sampler yielded at the `undelivered` positions
     pull_again: PullAgain | None = None  # saved instead of `undelivered_indices` if those are the user's own objects
-    check_batches: CheckBatches | None = None  # earlier output of the sampler, which a resume makes again to compare
+    check_batches: CheckBatches | None = None  # indices that it gave earlier, which a resume asks for again
     # The sampler's state before it yielded the undelivered indices. It is not saved, but used to build `pull_again`.
     origin: Any = None
 
@@ -232,8 +234,9 @@ class SeedingNotes(NamedTuple):
     # The script's own generators that the sampler or the dataset drew from, instead of the loader's copies. That
     # happens on a thread that did not build the loader, where swapping in the copies would race with the model's draws.
     shared: tuple[str, ...] = ()
-    # The state of a separate torch generator for shuffles and workers' base seeds. They usually come from the loader's
-    # copy of torch's generator. This is set if they cannot, as when the model may have moved that copy from a thread.
+    # The state of a separate torch generator for shuffles and workers' base seeds. Those usually come from the
+    # loader's copy of torch's generator. They get this one when that copy cannot be relied on: if the loader is read on
+    # another thread while the model draws, or the copy was moved to differ from that of a zipped loader.
     order_generator: bytes | None = None
 
     @property

@@ -82,7 +82,7 @@ def remaining_after(ranks: Sequence[SamplerState], length: int) -> Remaining:
     return Remaining(start, (*holes, *before.holes[reached:]))
 
 
-# Partitioned streams
+# Partitioned streams:
 
 
 def copies_of(rank: Rank, count: int) -> range:

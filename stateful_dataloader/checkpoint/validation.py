@@ -65,7 +65,7 @@ def validate(saved: Saved, loader: Destination) -> Checkpoint:
     return checkpoint
 
 
-# Choosing this rank's checkpoint
+# Choosing this rank's checkpoint:
 
 
 def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
@@ -182,7 +182,7 @@ def _adapt_to_this_rank(checkpoint: Checkpoint, loader: Destination) -> Checkpoi
     return checkpoint.without_check_batches()._replace(rng=rng)
 
 
-# Checks that refuse a state
+# Checks that refuse a state:
 
 
 def _check_signature(there: Signature, here: Signature) -> None:

@@ -119,7 +119,7 @@ def _survives_torch_load(value: object) -> bool:
     return True
 
 
-# Walking a value
+# Walking a value:
 
 
 def _has_huge_int(scalars: list[Any], kinds: set[type]) -> bool:
@@ -233,7 +233,7 @@ def _digest_tensor(tensor: torch.Tensor) -> int:
     return chain(layout, zlib.crc32(memory_of(tensor.contiguous())))
 
 
-# The rules for standard types
+# The rules for standard types:
 
 
 class _Rule(NamedTuple):
@@ -305,6 +305,13 @@ def _join_random_state(state: dict[str, Any]) -> np.random.RandomState:
     return generator
 
 
+def _split_on_device(tensor: torch.Tensor) -> list[Any]:
+    """Name the current GPU just "cuda", so that a rank which loads the state gets the tensor on its own GPU."""
+    device = tensor.device
+    is_current = device.index == torch.get_device_module(device).current_device()
+    return [device.type if is_current else str(device), tensor.detach().cpu()]
+
+
 def _join_on_device(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """Put a tensor back on the GPU that it was saved from. It stays on the CPU if this machine lacks that GPU."""
     device = torch.device(name)
@@ -364,7 +371,7 @@ _RULES = {
         lambda value: [str(value.device), value.get_state()],
         lambda device, state: torch.Generator(device).set_state(state.cpu()),
     ),
-    "tensor on a device": _Rule(torch.Tensor, lambda value: [str(value.device), value.detach().cpu()], _join_on_device),
+    "tensor on a device": _Rule(torch.Tensor, _split_on_device, _join_on_device),
     # Types that a Parquet or JSON row can hold. "int" is only for integers that are too long for `torch.load`.
     "int": _Rule(int, lambda value: [hex(value)], lambda text: int(text, 16)),
     "Decimal": _Rule(decimal.Decimal, lambda value: [str(value)], decimal.Decimal),

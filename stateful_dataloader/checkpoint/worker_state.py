@@ -329,7 +329,7 @@ def _logged(log: list[Any] | None, position: int, entry: Any) -> list[Any] | Non
 
 
 def _patched(state: WorkerState, snapshot: Snapshot) -> Frozen | None:
-    """Return the dataset's whole pickled state. `snapshot` holds only the bytes that differ from the one in `state`."""
+    """Return the dataset's whole pickled state. `snapshot` has only the bytes that differ from `state.user_state`."""
     if snapshot.user_state is None:
         return None
     previous = state.user_state.data if state.user_state else b""

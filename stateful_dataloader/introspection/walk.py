@@ -238,7 +238,7 @@ def _may_have_state(kind: type) -> bool:
 
 
 def _is_mapping(value: object) -> bool:
-    """Whether `value` is dict-like. A `TensorDict`, say, has `load_state_dict`, but is a sample and not state."""
+    """Whether `value` is dict-like. A dict of tensors may have `load_state_dict`, but is a sample and not state."""
     return hasattr(type(value), "keys")
 
 
@@ -293,6 +293,6 @@ def _last_item(container: Any) -> Reference:
 
 
 def _name_of(key: object, place: int) -> str:
-    """Return how to write `key` in a path: `str(key)`, or "#" and its position if that might show a memory address."""
+    """Return how to write `key` in a path: `str(key)`, or "#" and its position if the text may hold an address."""
     is_plain = isinstance(key, str | int | float | enum.Enum | None)
     return str(key) if is_plain else f"#{place}"

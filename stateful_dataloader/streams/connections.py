@@ -39,7 +39,7 @@ _RECHECKED_BYTES = 4096  # When a local file is modified, this much of the last 
 _STATUSES_WITH_FILE = (200, 203, 206)  # HTTP statuses whose body is the file, or part of it
 # The keys of fsspec's `info()` that change when a file is replaced. Each file system has some of them.
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "modify")
-_SENDS_IF_MATCH = ("s3", "s3a")  # With every read, s3fs has the server check the file's version.
+_SENDS_IF_MATCH = ("s3", "s3a")  # With every read, s3fs has the server check that the file's ETag is unchanged.
 
 
 class SeekableFile(io.RawIOBase):
@@ -267,7 +267,8 @@ class RemoteFile:
             self._confirm_version()
         self._file = self._system.open(self._path, "rb", cache_type="none")
         if protocol in _SENDS_IF_MATCH:
-            self._confirm(self._file.details)  # s3fs ties its reads to this version, so it must be the one seen before.
+            # s3fs reads only the version whose ETag is in `details`. Check that it is the one that was read so far.
+            self._confirm(self._file.details)
         self.size: int | None = version.facts.get("size")
 
     def read_at(self, position: int, count: int) -> bytes:
@@ -372,7 +373,7 @@ class HttpFile:
             facts["ETag"] = headers.get("ETag", "").removeprefix("W/") or None
         if response.method == "GET" and response.status != 416 and not facts["ETag"]:
             facts["date"] = headers.get("Last-Modified")
-        if not self._version.was_read:  # Until a byte has been read, a replaced file does no harm.
+        if not self._version.was_read:  # If no byte has been read yet, it does no harm that the file was replaced.
             self._version.update(facts)
         try:
             self._version.confirm(facts)

@@ -306,7 +306,4 @@ def _worker_generators() -> WorkerGenerators:
     context = running.context
     if context is None and (reader := current_sample.get()) is not None:
         context = reader.context
-    info = context.info if context else None
-    if info is None or info.generator is torch.default_generator:
-        return WorkerGenerators()
-    return WorkerGenerators(info.generator)
+    return WorkerGenerators() if context is None else context.generators_for_shard()

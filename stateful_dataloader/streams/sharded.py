@@ -171,7 +171,7 @@ class ShardedStream(RankedDataset[T_co]):
         return ShardIterator(self._shards, self._sharding, assigned, self._fit, self._hides_ranks(), cycle)
 
     def _fit(self, saved: Sharding) -> Sharding:
-        """Check a saved description of the shards, and return this stream's, without any shards appended since.
+        """Check a saved description of the shards. Return the present one, leaving out shards added since the save.
 
         Allowed changes, such as a moved directory, are logged here, since the loader's `load_state_dict` does not check
         a stream that is inside a user's dataset.

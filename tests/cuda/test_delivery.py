@@ -142,6 +142,7 @@ def test_peek_gives_the_next_batch_on_the_device(workers):
     assert peeked.is_cuda and peeked.tolist() == next(iterator).tolist() == [2, 3]
 
 
+@pytest.mark.skipif(not hasattr(torch.cuda, "host_memory_stats"), reason="needs torch 2.7")
 @pytest.mark.parametrize("staging", STAGING, ids=str)
 def test_a_steady_run_allocates_no_more_memory(staging):
     loader = DataLoader(Filled(), 2, num_workers=2, **staging)

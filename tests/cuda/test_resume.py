@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.utils.data import IterableDataset, TensorDataset
 
-from stateful_dataloader import DataLoader, ResumeWarning, StateError
+from stateful_dataloader import DataLoader, ResumeWarning, ShardedStream, StateError
 from stateful_dataloader.distributed import DistributedState, gather_state, in_step
 from stateful_dataloader.testing import check_resume
-from tests.support import LOOPBACK, cut, epochs, plain, resumed, seed_all, take
+from tests.support import LOOPBACK, cut, epochs, output_of, plain, resumed, script, seed_all, take
 
 pytestmark = pytest.mark.filterwarnings(
     "error::stateful_dataloader.ResumeWarning", "ignore:.*the GPU's global generator"
@@ -271,6 +271,139 @@ def test_a_peek_in_mid_epoch_does_not_move_the_models_cuda_generator():
         return found
 
     assert train(True) == train(False)
+
+
+def seed_worker(worker):
+    torch.manual_seed(123 + worker)
+
+
+class SeedsThenDrawsLate(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        if not self.position:
+            torch.manual_seed(7)
+        while self.position < 12:
+            self.position += 1
+            yield torch.rand((), device="cuda" if self.position > 8 else "cpu").cpu()
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_a_workers_seed_from_before_cuda_started_is_kept():
+    assert_resumes(lambda: DataLoader(SeedsThenDrawsLate(), 2, **SPAWNED))
+    assert_resumes(lambda: DataLoader(JitterOnCpu(False), 2, worker_init_fn=seed_worker, **SPAWNED), stop=1)
+
+
+class JitterOnCpu(Jitter):
+    def __getitem__(self, index):
+        return super().__getitem__(index).cpu()
+
+
+def read_with_jitter(shard):
+    return (JitterOnCpu(False)[4 * shard + row] for row in range(4))
+
+
+@pytest.mark.parametrize("workers", [{}, SPAWNED], ids=str)
+def test_a_shards_read_may_draw_on_the_gpu(workers):
+    assert_resumes(lambda: DataLoader(ShardedStream(read_with_jitter, range(3)), 2, seed=1, **workers))
+
+
+class ShufflesOnGpu:
+    epoch, order = 0, range(12)
+
+    def set_epoch(self, epoch):
+        self.epoch, self.order = epoch, torch.randperm(12, device="cuda").tolist()
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.order[index]
+
+
+def test_persistent_workers_draw_the_trainers_order_on_the_gpu():
+    dataset = ShufflesOnGpu()
+    loader = DataLoader(dataset, 2, num_workers=2, persistent_workers=True, multiprocessing_context="spawn")
+    for _ in loader.epochs(3):
+        assert torch.cat(list(loader)).tolist() == dataset.order
+
+
+class HoldsAGenerator(JitterOnCpu):
+    def __init__(self):
+        self.generator, self.other = None, torch.Generator()
+
+
+class HoldsTheGlobalOne(JitterOnCpu):
+    def __init__(self):
+        self.generator = torch.cuda.default_generators[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 1}], ids=str)
+@pytest.mark.parametrize("stop", [3, 9])
+@pytest.mark.parametrize("kind", [ShufflesOnGpu, HoldsAGenerator, HoldsTheGlobalOne])
+def test_the_model_and_the_data_go_on_from_a_restored_cuda_generator(kind, stop, options):
+    def train(loader):
+        for _ in loader.epochs(3):
+            for batch in loader:
+                yield batch.tolist(), torch.rand((), device="cuda").item()
+
+    loader = DataLoader(kind(), 2, **options)
+    steps = train(loader)
+    for _ in range(stop):
+        next(steps)
+    state, models = loader.state_dict(), torch.cuda.get_rng_state()
+    expected = list(steps)
+    torch.cuda.set_rng_state(models)
+    assert list(train(resumed(DataLoader(kind(), 2, **options), state))) == expected
+
+
+class DrawsAtItsEnd(JitterStream):
+    def __iter__(self):
+        yield from super().__iter__()
+        torch.rand((), device="cuda")
+
+
+def test_skipping_a_finished_epoch_keeps_the_draws_of_its_end():
+    loader = DataLoader(DrawsAtItsEnd(), 2)
+    iterator = iter(loader)
+    take(iterator, 6)
+    state, models = loader.state_dict(), torch.cuda.get_rng_state()
+    expected = plain(iterator) + plain(loader)
+    torch.cuda.set_rng_state(models)
+    assert plain(resumed(DataLoader(DrawsAtItsEnd(), 2), state, skip_finished_epoch=True)) == expected
+
+
+def test_a_load_before_cuda_has_started_leaves_its_generator_as_seeded(tmp_path):
+    loader = DataLoader(JitterOnCpu(False), 2)
+    list(loader)
+    torch.save(loader.state_dict(), tmp_path / "state")
+    source = f"""
+        import warnings, torch
+        from stateful_dataloader import DataLoader, ResumeWarning
+        from tests.cuda.test_resume import JitterOnCpu
+
+        warnings.simplefilter("error", ResumeWarning)
+        torch.manual_seed(5)
+        DataLoader(JitterOnCpu(False), 2).load_state_dict(torch.load("{tmp_path}/state"))
+        print(torch.equal(torch.cuda.get_rng_state(), torch.Generator("cuda").manual_seed(5).get_state()))
+    """
+    assert output_of(script(source)) == "True\n"
+
+
+def test_a_streams_state_does_not_depend_on_the_models_draws():
+    def state_after(draws):
+        seed_all(0)
+        for _ in range(draws):
+            torch.rand((), device="cuda")
+        return cut(DataLoader(Unrepeatable(0), 2), 3)[1]
+
+    assert state_after(0) == state_after(2)
 
 
 class Unrepeatable(IterableDataset):

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DistributedSampler
@@ -493,3 +494,17 @@ def test_an_iterator_from_before_a_load_raises(options):
     assert len(plain(loader)) == 7
     with pytest.raises(RuntimeError, match="before load_state_dict"):
         next(iterator)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": False, "persistent_workers": None},
+        {"num_workers": True, "persistent_workers": 1},
+        {"num_workers": np.int64(1), "persistent_workers": np.True_},
+    ],
+    ids=str,
+)
+def test_arguments_of_the_looser_types_that_torch_takes_give_a_state_that_loads(options):
+    state = cut(StatefulDataLoader(range(6), 2, **options), 1)[1]
+    assert plain(resumed(StatefulDataLoader(range(6), 2, **options), state)) == [[2, 3], [4, 5]]

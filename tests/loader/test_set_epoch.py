@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import itertools
+import os
 import random
+import signal
 import threading
 
 import pytest
@@ -47,6 +49,25 @@ class Stream(Ordered, IterableDataset):
     def __iter__(self):
         worker = get_worker_info()
         return iter(self.order[worker.id :: worker.num_workers] if worker else self.order)
+
+
+class Positioned(Stream):
+    """Its state is its position, without the order."""
+
+    position = 0
+
+    def __iter__(self):
+        share = list(super().__iter__())
+        while self.position < len(share):
+            self.position += 1
+            yield share[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
 
 
 def build(target, **options):
@@ -422,3 +443,43 @@ def test_asking_which_epoch_is_loaded_does_not_call_set_epoch(options):
     again = resumed(build(Stream("number", in_place=True)), through_disk(loader.state_dict()), **options)
     again.set_epoch(again.epoch)
     assert plain(again) == plain(loader)[2:]
+
+
+def test_a_repeated_call_does_not_rewind_a_generator_that_it_never_drew_from():
+    model_draws = []
+
+    class Slow(Dataset):
+        def set_epoch(self, epoch):
+            super().set_epoch(epoch)
+            if threading.current_thread() is not threading.main_thread():
+                model_draws.append(random.random())  # what the model would draw meanwhile, on the main thread
+
+    (loader := build(Slow("own"), seed=1)).set_epoch(1)
+    again = resumed(build(Slow("own"), seed=1), cut(loader, 1)[1])
+    again.set_epoch(2)
+    prefetcher = threading.Thread(target=lambda: [list(again) for _ in range(2)])
+    prefetcher.start()
+    prefetcher.join()
+    assert len(set(model_draws)) == len(model_draws) > 1
+
+
+@pytest.mark.parametrize("source", ["global", "own"])
+@pytest.mark.parametrize(
+    "options", [{}, PERSISTENT, PERSISTENT | {"seed": 1}, PERSISTENT | {"worker_method": "thread"}], ids=str
+)
+def test_a_stream_that_saves_only_its_position_keeps_the_order_that_was_drawn(source, options):
+    assert_resumes_everywhere(lambda: build(Positioned(source), **options), sets_twice=not options)
+
+
+def test_so_does_one_whose_worker_dies_at_the_start_of_an_epoch(tmp_path):
+    class Dying(Positioned):
+        def __iter__(self):
+            if self.epoch == 1 and get_worker_info().id == 0 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield from super().__iter__()
+
+    with contextlib.closing(build(Dying("global"), **PERSISTENT)) as loader:
+        for _ in loader.epochs(2):
+            assert sorted(item for batch in plain(loader) for item in batch) == list(range(LENGTH))
+    assert (tmp_path / "died").exists()

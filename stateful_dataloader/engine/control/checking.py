@@ -42,7 +42,7 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     # Skip the check for a stateful stream without snapshots: to make this epoch's first batch again, it would have to
     # read the whole previous epoch.
     is_far_back = settings.is_stream and not settings.snapshot_every_n_steps and objects.dataset.has_state()
-    rng.seed_as_in(checkpoint.rng)
+    rng.load_records(checkpoint.rng)
     with rng.kept(), GlobalGenerators().kept(), _in_saved_epoch(state, objects):
         try:
             if reader := builder.make_reader(config, state.sampler):
@@ -51,7 +51,8 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
                 return
             with contextlib.closing(builder.make_workers(config)) as workers:
                 idle = [WorkerState(ended=True)] * max(1, config.num_workers)
-                workers.start(idle, builder.epoch_start(config), checks=[Check(check_batches, finished)])
+                epoch = builder.epoch_start(config)._replace(trainer_waits=True)
+                workers.start(idle, epoch, checks=[Check(check_batches, finished)])
                 workers.supervisor.await_start(settings.timeout or None)
         except Warning:  # The script has turned warnings into errors.
             raise

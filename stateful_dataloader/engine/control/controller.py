@@ -456,7 +456,7 @@ class Controller:
             raise
 
     def _starter(self, settings: Settings, is_first_again: bool = False) -> EpochStarter:
-        """Return the object that starts a new epoch. If there is no `bookmark` to undo that start with, make one."""
+        """Return the object that starts a new epoch. Set `bookmark` if it is None, so that the start can be undone."""
         if (starter := self.manager.take_early_starter(settings)) is not None:
             return starter
         pinned, rng = starting.begin_start(self.manager, settings, is_first_again)

@@ -46,7 +46,7 @@ class History:
         for status in fetches:
             if batches_of(status) == batches and delivered - batches <= self._batches_kept:
                 return status
-        # `after_batch=0` on a loader whose next epoch is yet to begin
+        # The next epoch is yet to begin, so the present state is the one after 0 of its batches.
         if now.state.finished and not (fetches or batches):
             return None
         reached = [count for count in map(batches_of, fetches) if delivered - count <= self._batches_kept]

@@ -152,9 +152,9 @@ class LoaderIterator(Iterator[Any]):
                 # in a run without the load, `iter()` would have begun it.
                 other._claim()
             other._controller.note_zip_end(other._id, is_over=True)
-        # A resumed `zip` may end after one batch or none. Tell its other loaders, or they could mistake so short a loop
-        # for a `next(iter(loader))`, and rewind to before it. Their epochs are not marked as over, since an iterator
-        # that the `zip` reads through a wrapper, such as a progress bar, may still be read afterwards.
+        # A resumed `zip` may end after one batch or none. Tell its other loaders, or they could take that loop for a
+        # `next(iter(loader))`, which a loader undoes after a load. Their epochs are not marked as over, since an
+        # iterator that the `zip` reads through a wrapper, such as a progress bar, may still be read afterwards.
         for other in self._of_other_loaders(_read_together(zip, self) if is_resumed and epoch.given <= 1 else ()):
             other._controller.note_zip_end(other._id, is_over=False)
         for other in self._of_other_loaders(alive(_OPEN) if epoch.given > 1 else ()):

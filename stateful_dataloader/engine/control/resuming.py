@@ -16,6 +16,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ...checkpoint.cuda_generator import CUDA, SHARED_WITH_MODEL
 from ...checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState
 from ..settings import Settings
 from .checking import check_between_epochs, log_if_sources_have_moved
@@ -123,6 +124,8 @@ def set_epoch(manager: EpochManager, epoch: int) -> None:
             is_saved_call = loaded is not None and loaded.checkpoint.rng.was_last_set(epoch)
             drawn = manager.rng.run_set_epoch(manager.objects.set_epoch, epoch, is_saved_call)
             manager.objects.epochs.note_draws(epoch, drawn)
+            if CUDA in drawn:
+                manager.warn(SHARED_WITH_MODEL)
             if loaded and is_saved_call and manager.is_loaded_in_mid_epoch and not is_later:
                 # Repeating `set_epoch` has left the generators as they were just after that call. The saved run drew
                 # more afterwards, so put back their saved states.
@@ -180,18 +183,20 @@ def pass_over_if_empty(
     unless `only_tries`. In every other case the fetch is undone.
     """
     manager.pin_checkpoint(settings)
-    moment = manager.rng.snapshot_program()
+    moment, on_gpu = manager.rng.snapshot_program(), manager.rng.cuda.read()
     if_empty = _way_to_give(manager, manager.loaded) if only_tries and manager.loaded else IfEmpty.GIVE_WAY
     trial = _resumed_epoch(manager, settings, role, if_empty)
     try:
-        with manager.rng.cuda.kept(), contextlib.suppress(Exception):  # The real fetch will raise it again.
+        with contextlib.suppress(Exception):  # The real fetch will raise it again.
             next(trial)
         if trial.gave_way and not only_tries:
+            on_gpu = {}  # The epoch has really ended, so whatever its end drew on the GPU stays drawn.
             manager.replace_loaded_epoch(trial)
             _wind_up(manager, trial)
             manager.unpin()
     finally:
         manager.rng.restore_program(moment)
+        manager.rng.cuda.write(on_gpu)
         _return_to_pinned(manager, settings)
     return trial.gave_way
 

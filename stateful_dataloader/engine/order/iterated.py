@@ -66,7 +66,7 @@ class IteratedReader(SamplerReader):
         self._rng = rng
         self._rank = rank
         self._warn = warn
-        self._epoch = EpochStart(epoch.number, epoch.is_first, epoch.seed)
+        self._epoch = EpochStart(epoch.number, epoch.is_first, epoch.seed, before_set_epoch=epoch.before_set_epoch)
         self._worker_state = state.worker or WorkerState()
         self._check_batches = state.check_batches
         self._check = Check(state.check_batches) if resume != "state" and state.check_batches else None

@@ -9,7 +9,6 @@ rest of the script, such as the model's dropout. The *global generators* are tho
 - `program.py`: what the loader remembers about the program's states of the global generators.
 - `seeding.py`: the rules that tell whether the program has seeded a generator, or has only drawn from it.
 - `guesses.py`: tells the user when a resumed script's seeding has been misjudged.
-- `cuda.py`: the GPU's global generator, here and in worker processes.
 - `collector.py`: when a finalizer must leave torch's generators alone.
 
 Workers' generators are handled in `worker/context.py`.

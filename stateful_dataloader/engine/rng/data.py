@@ -196,7 +196,7 @@ class DataGenerators:
     def _run_shared(self, action: Callable[[T], U], argument: T) -> U:
         """Call `action(argument)` on the real global generators, without swapping `own` in, and record its draws.
 
-        This is for any thread but the one that built the loader, where a swap would race with the model's draws.
+        This is used on any thread but the one that built the loader. Swapping there would race with the model's draws.
         """
         program = self.program
         if self._to_share:

@@ -27,11 +27,13 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from ...checkpoint.cuda_generator import CUDA, TrainersCudaGenerator
 from ...checkpoint.generators import (
     GLOBAL_NAMES,
     GeneratorSet,
     States,
     TorchGenerator,
+    WorkerGenerators,
     derive_seed,
     is_private,
 )
@@ -39,8 +41,7 @@ from ...checkpoint.records import RngState, SetEpochCall, new_record
 from ...introspection.probing import attribute
 from ..settings import Settings
 from ..user_state.private_generators import MainPrivateGenerators
-from ..user_state.set_epoch_draws import borrowed_globals
-from .cuda import TrainersCudaGenerator
+from ..user_state.set_epoch_draws import borrowed
 from .data import DataGenerators
 from .program import ProgramSide, ProgramSnapshot
 
@@ -60,7 +61,7 @@ class MainRng:
     def __init__(self, settings: Settings, private: MainPrivateGenerators) -> None:
         self.private = private
         self.given = GivenGenerators()
-        self.cuda = TrainersCudaGenerator()  # The GPU's generator is the model's too, so it is not saved or restored.
+        self.cuda = TrainersCudaGenerator()  # The model shares it, so `read`, `write` and `saved` leave it out.
         # This iterator's copies of the global generators. None under `seed=`, where draws derive from that seed.
         self.data = DataGenerators(ProgramSide()) if settings.seed is None else None
         # Whether `seed=` also seeds the generators inside the dataset. False if the run was resumed from a checkpoint
@@ -186,16 +187,19 @@ class MainRng:
         that did not build the loader, since the model may be drawing from them at the same time.
         """
         _, last_epoch, before_last = self._last_set_epoch
-        if is_saved_call and epoch == last_epoch:
-            self.write(before_last)
         with contextlib.ExitStack() as stack:
+            if is_saved_call and epoch == last_epoch:
+                self.write(before_last)
+                if CUDA in before_last:  # The script has restored this one itself, to its state after the saved call.
+                    stack.enter_context(self.cuda.kept())
+                    self.cuda.write(before_last)
             read_globals = self._read_own
             if self._seed is not None and threading.get_ident() == self._thread:
                 seed = derive_seed(self._seed, epoch, "set_epoch")
-                read_globals = stack.enter_context(borrowed_globals({}, seed)).read
-            before = read_globals() | self.private.read()
+                read_globals = stack.enter_context(borrowed(WorkerGenerators(), {}, seed)).read
+            before = read_globals() | self.private.read() | self.cuda.read()
             self.run(set_epoch, epoch)
-            after = read_globals() | self.private.read()
+            after = read_globals() | self.private.read() | self.cuda.read()
         moved = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
         if before_last and epoch != last_epoch and self._earlier_set_epoch is None:
             self._earlier_set_epoch = SetEpochCall(last_epoch, before_last)
@@ -323,10 +327,8 @@ class MainRng:
         self.private.note_load()
         if self.data is not None:
             self.data.load(state.generators, state.data, state_dict)
-        self.seeds_private = state.seeds_private
+        self.load_records(state)
         self._loaded = state.generators
-        self._last_set_epoch = state.has_set_epoch, state.set_epoch_number, state.before_set_epoch
-        self._earlier_set_epoch = state.earlier_set_epoch
         self._salt = state.salt
         self._before_resume = None
 
@@ -334,9 +336,14 @@ class MainRng:
         """Return this iterator's states of the global generators, and those of the generators in users' objects."""
         return self._read_own() | self.read_held()
 
-    def seed_as_in(self, state: RngState) -> None:
-        """Take from `state` whether `seed=` also seeds the generators inside the dataset. No generator changes."""
+    def load_records(self, state: RngState) -> None:
+        """Take from `state` what its `set_epoch` calls drew, and whether `seed=` seeds the dataset's own generators.
+
+        No generator changes. That is enough to make a batch of the saved epoch again.
+        """
         self.seeds_private = state.seeds_private
+        self._last_set_epoch = state.has_set_epoch, state.set_epoch_number, state.before_set_epoch
+        self._earlier_set_epoch = state.earlier_set_epoch
 
     def read_held(self) -> States:
         """Return the states of the generators that were passed as `generator=`, or are inside users' objects."""

@@ -72,9 +72,9 @@ class SeedingDetector(NamedTuple):
         be returned, or the restored state would be lost.
         """
         notes = self.notes
-        # If torch's seed is neither the saved run's first nor its last, the script may have restored its generators
-        # before `loader.load_state_dict`, so leave out those unchanged since that call. Keep any that the saved run
-        # seeded for its epochs or batches: unless the caller overwrites it, the same seeding again would go unnoticed.
+        # An unfamiliar torch seed suggests that the script restored its own generators before `load_state_dict`. So
+        # leave out those that have not changed since the load. The exception is one that the saved run seeded for its
+        # epochs or batches: if the caller did not overwrite it, the same seeding later would cause no change to notice.
         if torch.initial_seed() not in (notes.first_seed, notes.last_seed):
             names &= differing(self.now, self.at_load or {}).union(notes.seeded_before_epoch or (), notes.seeded_steps)
         habits = GLOBAL_NAMES if notes.seeded_before_epoch is None else notes.seeded_before_epoch
@@ -104,9 +104,9 @@ class SeedingDetector(NamedTuple):
     def _expected_before_step(self, at_load: States) -> Iterable[str]:
         """After a load in mid-epoch, return the generators that the saved run would have seeded before the next batch.
 
-        They are the ones that the saved run seeded before every batch, or even before some batches if torch's seed is
-        one that the checkpoint does not record. Generators that had already been seeded for this batch at the save
-        (`not_taken_over`) are left out, so that the seeding is not applied twice.
+        A generator that the saved run seeded before every batch is one of them. If the script has since given torch a
+        seed that the checkpoint does not know, so is one that was seeded before only some batches. One that had already
+        been seeded for this batch at the save (`not_taken_over`) is left out, so that the seeding is not applied twice.
         """
         is_new = self._has_new_seed(at_load)
         habits = {name for name, streak in self.notes.seeded_steps.items() if streak == HABIT_STREAK or is_new}
@@ -115,8 +115,8 @@ class SeedingDetector(NamedTuple):
     def _expected_before_epoch(self, at_load: States) -> Iterable[str]:
         """After a load between epochs, return the generators whose seeding by the script should steer the next epoch.
 
-        Those are the ones that the saved run would have gone on to seed here, had it not been stopped. Seeding of any
-        other is taken for the restarted script's start-up code, and changes no batch.
+        Those are the ones that the saved run would have seeded before that epoch, had it not been stopped. Seeding of
+        any other is taken for the restarted script's start-up code, and changes no batch.
         """
         notes = self.notes
         # The saved run had only one epoch, so it is unknown whether the script seeds before every epoch. Include every
@@ -132,10 +132,12 @@ class SeedingDetector(NamedTuple):
     def _left_by_start_up(self, at_load: States, habits_seed: int | None) -> Names:
         """Return the generators that only the restarted script's start-up has seeded, as with `manual_seed(42)`.
 
-        The loader must not copy these for its batches, which would discard the checkpoint's states. They are the
-        generators unchanged since the load, if torch's seed is one that the saved run started with. The exception is
-        when that seed is also `habits_seed`, which the saved run used for its last epoch or batch. The saved run would
-        have seeded with it here too, so the result is empty.
+        Seeding normally overwrites the generator states that batches draw from. This seeding must not, or the states
+        from the checkpoint would be lost. It has two signs: torch's seed is one that the saved run started with,
+        and the generator has not changed since the load.
+
+        `habits_seed` is the seed that the saved run used for its last epoch or batch. If torch has that seed, the
+        script may be seeding every epoch or batch with one number, so no generator is returned.
         """
         is_start_up = torch.initial_seed() in {self.notes.built_seed, self.notes.first_seed} - {habits_seed}
         return GLOBAL_NAMES - differing(self.now, at_load) if is_start_up else frozenset()
@@ -175,9 +177,9 @@ class SeedingDetector(NamedTuple):
     def _has_retraced(self, name: str) -> bool:
         """Whether the generator is back in its state from the previous epoch's start through draws alone, not seeding.
 
-        That can happen because every restart of a job draws the same numbers from the same start-up seed. The answer is
-        yes if the script did not seed the generator before the previous epoch, and the generator's state at the latest
-        batch equals its state at the last batch before that epoch.
+        Say that a job is restarted after every epoch, and seeds with 42 at each start. The model then draws the same
+        numbers in every epoch, so each epoch begins with the same state, although nothing seeded it there. The sign is
+        that the state at the latest batch also equals the state at the last batch of the epoch before.
         """
         notes = self.notes
         if notes.seeded_before_epoch is None or name in notes.seeded_before_epoch:

@@ -43,7 +43,7 @@ from ...transport.tensors import is_plain
 T = TypeVar("T")
 Predicate = Callable[[Any], bool]
 
-# Types that `_find_objects` does not look inside. Nor does `deepcopy`, and they lead to nearly every object there is.
+# Types that `_find_objects` does not look inside. Classes, functions and modules lead to nearly every object.
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType, weakref.ref)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
@@ -212,12 +212,17 @@ def _without_finalizer(kind: type) -> type:
 
 
 class FixedMemory:
-    """Tells which values are read-only or mapped from a file. It caches the process's mappings, so do not keep it."""
+    """Tells which values are read-only or memory-mapped, so that a copy of a dataset need not copy their bytes.
+
+    It reads the process's list of memory maps only once, so make a new one for each copy.
+    """
 
     def __init__(self) -> None:
         arrow = sys.modules.get("pyarrow")
         self._arrow_types = tuple(getattr(arrow, name) for name in _ARROW_TYPES) if arrow else ()
-        self._mapped_again: dict[str, torch.Tensor] = {}  # each file that has been mapped again, by path
+        # A copy of the dataset needs its own memory map of a file that is mapped copy-on-write, or it would see the
+        # original's writes. These are those new maps, by the file's path, so that each file is mapped only once.
+        self._mapped_again: dict[str, torch.Tensor] = {}
 
     def is_fixed(self, value: Any) -> bool:
         kind = type(value)
@@ -264,7 +269,7 @@ class FixedMemory:
 
     @functools.cached_property
     def _mappings(self) -> list[_Mapping]:
-        """This process's file mappings, sorted by address. A tensor's address is the only sign that it is mapped."""
+        """This process's file mappings, sorted by address. Only its address shows that a tensor is in one."""
         lines = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
         mappings = []
         for addresses, access, offset, _, _, *path in (line.split(maxsplit=5) for line in lines):

@@ -153,7 +153,8 @@ class MainPrivateGenerators:
     def read(self, only_known: bool = False) -> States:
         states: States = {}
         for generators in self._sets:
-            if generators.search.findings.generators or generators.awaited:  # `is_empty`, without the cost of a call
+            # This runs for every batch, and most datasets hold no generator.
+            if generators.search.findings.generators or generators.awaited:
                 states |= generators.only_known(generators.read_own()) if only_known else generators.read_own()
         return states
 

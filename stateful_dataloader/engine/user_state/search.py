@@ -253,7 +253,7 @@ class _Classifier:
 def _is_global_generator(generator: Any) -> bool:
     numpy_random: Any = np.random  # Some releases leave `get_bit_generator` out of their type stubs.
     is_numpys = getattr(generator, "bit_generator", generator) is numpy_random.get_bit_generator()
-    return is_numpys or any(generator is each for each in GLOBAL_GENERATORS)
+    return is_numpys or any(generator is each for each in (*GLOBAL_GENERATORS, *torch.cuda.default_generators))
 
 
 def _is_out_of_reach(generator: Any) -> bool:

@@ -13,15 +13,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator
 
+from ...checkpoint.cuda_generator import CUDA, TrainersCudaGenerator
 from ...checkpoint.generators import States, WorkerGenerators, differing, is_freshly_seeded
 from .private_generators import MainPrivateGenerators, PrivateGenerators
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 @contextlib.contextmanager
-def borrowed_globals(recorded: States, seed: int | None = None) -> Iterator[WorkerGenerators]:
-    """Set the global generators for the block: to their `recorded` states if there are any, and else from `seed`."""
-    generators = WorkerGenerators()
-    with generators.kept():
+def borrowed(generators: WorkerGenerators, recorded: States, seed: int | None = None) -> Iterator[WorkerGenerators]:
+    """Set the global `generators` to their `recorded` states for the block, and the others from `seed`, if given.
+
+    A generator that is not set is not restored either, since the model may be drawing from it on another thread.
+    """
+    with generators.kept(generators.members.keys() & recorded.keys() if seed is None else None):
         if seed is not None:
             generators.seed(seed)
         generators.write(recorded)
@@ -29,16 +34,18 @@ def borrowed_globals(recorded: States, seed: int | None = None) -> Iterator[Work
 
 
 @contextlib.contextmanager
-def as_recorded(recorded: States, private: MainPrivateGenerators) -> Iterator[None]:
-    """Let a repeated `set_epoch` in the main process draw from the `recorded` states, then undo all of its draws."""
-    with borrowed_globals(recorded), private.kept():
+def as_recorded(recorded: States, private: MainPrivateGenerators | PrivateGenerators) -> Iterator[None]:
+    """Have a repeated `set_epoch` in the trainer's process draw from the `recorded` states, leaving no trace."""
+    cuda = TrainersCudaGenerator()
+    with borrowed(WorkerGenerators(), recorded), private.kept(), cuda.kept() if CUDA in recorded else _AS_IT_IS:
         private.write(recorded)
+        cuda.write(recorded)
         yield
 
 
 @contextlib.contextmanager
 def as_in_the_trainer(
-    recorded: States, seed: int, private: PrivateGenerators, set_apart: Collection[str]
+    recorded: States, seed: int, generators: WorkerGenerators, private: PrivateGenerators, set_apart: Collection[str]
 ) -> Iterator[None]:
     """Make a worker's `set_epoch` draw the same numbers as the call in the main process did.
 
@@ -47,11 +54,12 @@ def as_in_the_trainer(
     Args:
         recorded: The states, from before the main process's call, of the generators that it drew from.
         seed: Seeds each global generator that has no recorded state. It is the same in all workers, so they agree.
+        generators: The global ones.
         private: The generators that the worker's dataset holds.
         set_apart: The names of the generators in `private` that `worker_init_fn` has seeded or created.
     """
     own = {name: state for name, state in private.read().items() if recorded.get(name, state) != state}
-    with borrowed_globals(recorded, seed) as generators:
+    with borrowed(generators, recorded, seed):
         private.write({name: recorded[name] for name in own})
         before = generators.read()
         yield

@@ -14,6 +14,7 @@ The same code runs in a worker process, in a thread, and in the main process, wh
 | `awaiting.py`      | runs the coroutines that an `async` dataset returns                               |
 | `first_use.py`     | handles generators that a dataset creates only when it is first read              |
 | `snapshots.py`     | decides when to take a snapshot, and describes each step to the main process      |
+| `epoch_setter.py`  | calls `set_epoch`, with the random numbers of the script's own call               |
 | `restore.py`       | brings a worker to a saved state                                                  |
 | `replay.py`        | the loop that repeats steps and compares them, also used by `streams` and `nodes` |
 | `self_check.py`    | checks a resume by making a delivered batch again                                 |

@@ -34,12 +34,12 @@ from typing import Any, Protocol, TypeVar, cast
 import torch
 
 from ... import torch_private
+from ...checkpoint.cuda_generator import CudaGenerator, GeneratorsWithCuda
 from ...checkpoint.generators import GLOBAL_NAMES, GlobalGenerators, States, WorkerGenerators, derive_seed
 from ...errors import warn_of_resume
 from ...ranks import reading_for_all
 from ...transport.collate import collating_in_private_memory
 from ..pools import Where
-from ..rng.cuda import ProcessGenerators, WorkersCudaGenerator
 from ..rng.main import MainRng
 from ..user_state.private_generators import PrivateGenerators
 
@@ -342,6 +342,16 @@ class WorkerContext:
         if self.private is not None:
             self.private.write(states)
 
+    def preserving_models_gpu(self) -> contextlib.AbstractContextManager[None]:
+        """Undo whatever the block does to the GPU's global generator, if this worker shares it with the model."""
+        return _AS_IT_IS if self.main is None else self.main.cuda.kept()
+
+    def generators_for_shard(self) -> WorkerGenerators:
+        """Return the generators that a `ShardedStream`'s `read` draws from, which are seeded for each shard."""
+        if self.main is not None and self.main.cuda.read():
+            return GeneratorsWithCuda(CudaGenerator())
+        return self.ambient_generators()
+
     def preserving_own(self) -> contextlib.AbstractContextManager[None]:
         """Undo whatever the block draws from the worker's own generators."""
         return contextlib.nullcontext() if self._own is None else self._own.kept()
@@ -426,13 +436,11 @@ def make_contexts(
     In a worker process, this also seeds the accelerators and sets torch's worker info, as torch's own workers do.
     """
     is_borrowed = where is Where.INLINE or (where is Where.PROCESS and len(datasets) > 1)
-    first = min(datasets)
-    has_cuda = where is Where.PROCESS and torch_private.can_start_cuda()
-    cuda = WorkersCudaGenerator(base_seed + first) if has_cuda else None
+    cuda = CudaGenerator() if where is Where.PROCESS and torch_private.can_start_cuda() else None
     contexts = {}
     for number, dataset in datasets.items():
         thread_generator = torch.Generator() if where is Where.THREAD else None
-        own = WorkerGenerators(thread_generator) if cuda is None else ProcessGenerators(cuda)
+        own = WorkerGenerators(thread_generator) if cuda is None else GeneratorsWithCuda(cuda)
         info = WorkerInfo(number, num_workers, base_seed + number, dataset, own.torch)
         contexts[number] = WorkerContext(
             own,
@@ -443,6 +451,7 @@ def make_contexts(
             is_dispatched=is_dispatched,
         )
     if where is Where.PROCESS:
+        first = min(datasets)
         _seed_accelerators(base_seed + first)  # The CPU's generator is seeded later, by each worker.
         torch_private.set_worker_info(contexts[first].torch_info)
     return contexts

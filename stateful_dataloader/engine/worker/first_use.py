@@ -91,10 +91,11 @@ class FirstUse:
         self._is_careful = True
 
     def _make_repeatably(self, make: Make, task: Task) -> tuple[Any, int]:
-        """Make a batch after saving all that is needed to undo it, and make it again if it has created a generator.
+        """Make a batch so that it can be undone, and make it again if the dataset has created a generator meanwhile.
 
         This is for the worker's first batch, and for any batch while a checkpoint has a state for a generator or object
-        that the dataset has yet to create (`awaited`). The second attempt runs with that state, or a seed, applied.
+        that the dataset has yet to create (`awaited`). Before the second attempt, the new generator gets that state. If
+        there is none, it is seeded: from `seed=`, or from the worker's seed if it had seeded itself from the system.
         """
         user = self._user
         search = user.search
@@ -146,7 +147,7 @@ class FirstUse:
         """
         user = self._user
         user.note_set_up()
-        with user.private.kept(), contextlib.suppress(Exception):
+        with user.private.kept(), self._context.preserving_models_gpu(), contextlib.suppress(Exception):
             sample = user.target[task.indices[0]]
             if inspect.iscoroutine(sample):
                 sample.close()
@@ -181,7 +182,7 @@ class FirstUse:
     def _made_by_copy(self, names: list[str], roots: dict[str, Any], task: Task) -> States:
         """Load `task` from the copied dataset in `roots`, and return the states of the copy's generators.
 
-        Generators that the copy shares with the real dataset, as in a class or a module, are left out.
+        Generators that the copy shares with the real dataset, such as class attributes and globals, are left out.
         """
         user = self._user
         dataset = roots[user.role]

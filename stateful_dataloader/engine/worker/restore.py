@@ -40,6 +40,7 @@ from ..user_state.state import UserState
 from .batch_maker import NOBODY, BatchMaker
 from .config import WorkerConfig
 from .context import WorkerContext
+from .epoch_setter import EpochSetter
 from .replay import Replayed, replay
 from .reporting import WorkerWarnings
 from .snapshots import FAILED, checksums_by_name, fingerprint_step
@@ -53,13 +54,20 @@ class Replayer:
     """
 
     def __init__(
-        self, config: WorkerConfig, user: UserState, context: WorkerContext, maker: BatchMaker, warnings: WorkerWarnings
+        self,
+        config: WorkerConfig,
+        user: UserState,
+        context: WorkerContext,
+        maker: BatchMaker,
+        warnings: WorkerWarnings,
+        epoch_setter: EpochSetter,
     ) -> None:
         self._config = config
         self._user = user
         self._context = context
         self._maker = maker
         self._warnings = warnings
+        self._epoch_setter = epoch_setter
         self.shared_after_replay: States = {}  # the main process's generators just after the last restore
         self.has_created_objects = False  # whether the last `reproduces` created generators or stateful objects
         # The state that `restore` last restored, and the checksum of the batches that it made again.
@@ -119,7 +127,7 @@ class Replayer:
         if self._config.seeded:
             self._user.private.write(state.generators if self._context.main is None else {})
         elif state.generators:
-            with self._context.main.cuda.kept() if self._context.main else contextlib.nullcontext():
+            with self._context.preserving_models_gpu():
                 self._context.write(state.generators)
 
     # For `SelfCheck`:
@@ -207,7 +215,8 @@ class Replayer:
     def _load_epoch_start(self, state: WorkerState) -> None:
         """Restore a snapshot that was taken before `iter()`, and call `iter()`."""
         self._restore_boundary(state)
-        # A generator that was created later in the epoch needs no state, since the replay will create it again.
+        # Drop any loaded state for a random generator that the dataset creates later in the epoch. The replay will
+        # create that generator again, and advance it from its beginning.
         self._user.private.forget_awaited()
         self._context.write(state.generators)
         self._maker.make_generators()
@@ -308,7 +317,7 @@ class Replayer:
 
     def _prepare_for_load(self, state: WorkerState) -> None:
         """Call `set_epoch` as in the saved run, and have the dataset create the lazy objects that `state` covers."""
-        self._user.write_epoch(state.epoch, state.part_epochs)
+        self._epoch_setter.write(self._user, state.epoch, state.part_epochs)
         # Creating those objects loads samples, which advances a stateful dataset. So do it only if the dataset is
         # stateless, or if a snapshot is about to be loaded, which undoes the advance.
         can_be_undone = state.user_state is not None or not self._user.has_state()

@@ -22,15 +22,15 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from ...checkpoint import values
+from ...checkpoint.cuda_generator import CUDA, SHARED_WITH_MODEL
 from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.frozen import Delta, Frozen, diff
-from ...checkpoint.generators import States, differing, is_private, without_spawner
+from ...checkpoint.generators import States, is_private, without_spawner
 from ...checkpoint.worker_state import MAX_AUTO_INTERVAL, Snapshot, StateUpdate, WorkerState
-from ...errors import Advice, StateError
+from ...errors import StateError
 from ...introspection.probing import has_method
 from ...protocols import KeepsTallies, ReportsProgress, is_stateful, keeps_tallies, read_epoch, reports_progress
 from ..messages import Evidence, Task
-from ..rng.cuda import CUDA
 from ..user_state.embedded_generators import find_embedded
 from ..user_state.state import UserState
 from .config import WorkerConfig
@@ -45,11 +45,6 @@ _AUTO_BYTES_PER_STEP = 16 * 1024
 # resume can drop one of the mixture's sources only if no batch must be replayed.
 _AUTO_BYTES_PER_MIXED_STEP = 2 << 20
 _FORBIDDEN = 'Under resume="state", which forbids replay, its checkpoints will not load'
-_DRAWS_ON_GPU = (
-    "The {} draws from the GPU's global generator: the model shares that, so the loader's state does not hold it. To "
-    "resume exactly, save torch.cuda.get_rng_state() beside the state and restore it before the first batch, or draw "
-    "from a torch.Generator('cuda') that the data holds."
-)
 # A dummy name that `UnsavedGenerators.find` lists if the stream holds objects with their own `state_dict()`. Any name
 # in that list makes a resume verify itself by making the batches before the snapshot again.
 _PARTS = "its stateful parts"
@@ -119,7 +114,11 @@ class Snapshotter:
         """Start on a new epoch's iterator, and return the first update. `snapshot` is from `before_iter`."""
         self.follow(iterator)
         self._shared_in_replay = self._context.read_shared()
-        self._note_drawn(differing(self._shared_in_replay, snapshot.generators) & {CUDA})
+        # The model shares the GPU's generator, so keep its state only if the dataset's `iter()` has drawn from it.
+        if (on_gpu := self._shared_in_replay.get(CUDA)) != snapshot.generators.get(CUDA):
+            self._note_drawn([CUDA] if on_gpu else [])
+        elif on_gpu:
+            snapshot = snapshot._replace(generators=_without_cuda(snapshot.generators))
         return StateUpdate(snapshot, keeps_tail=self._keeps_tail)
 
     def resume(self, iterator: Any, state: WorkerState, shared_after_replay: States, is_due: bool) -> None:
@@ -254,7 +253,8 @@ class Snapshotter:
         if now == before:
             return None
         drawn = [name for name in before if now.get(name) != before[name]]
-        draws = {name: before[name] for name in drawn if before[name] != self._shared_in_replay.get(name)}
+        in_replay = _without_cuda(self._shared_in_replay)  # No snapshot has the GPU's generator, so always log it.
+        draws = {name: before[name] for name in drawn if before[name] != in_replay.get(name)}
         self._shared_in_replay = self._shared_in_replay | {
             name: now[name] for name in now if now[name] != before.get(name)
         }
@@ -263,7 +263,7 @@ class Snapshotter:
 
     def _note_drawn(self, names: Collection[str]) -> None:
         if CUDA in names and CUDA not in self._drawn:
-            self._warnings.add(Advice(_DRAWS_ON_GPU.format(self._config.role)))
+            self._warnings.add(SHARED_WITH_MODEL)
         self._drawn.update(names)
 
     def _between_epochs(self, snapshot: Frozen | None, generators: States) -> Snapshot:
@@ -414,6 +414,10 @@ def fingerprint_step(batch: Any, unread: set[str] | None = None) -> int:
 
 def checksums_by_name(states: States, names: Iterable[str]) -> dict[str, int]:
     return {name: zlib.crc32(without_spawner(states.get(name, b""))) for name in names}
+
+
+def _without_cuda(states: States) -> States:
+    return {name: state for name, state in states.items() if name != CUDA}
 
 
 def _can_be_logged(task: Task) -> bool:

@@ -11,14 +11,13 @@ from the updates in the replies, and can start any new worker from that.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from time import perf_counter
 
 from ...checkpoint.check_batches import CheckBatches
 from ...checkpoint.frozen import size_of
-from ...checkpoint.generators import States, WorkerGenerators, derive_seed, differing
+from ...checkpoint.generators import States, differing
 from ...checkpoint.records import new_record
 from ...checkpoint.worker_state import StateUpdate, WorkerState, with_snapshot
 from ...errors import Advice
@@ -26,12 +25,11 @@ from ...protocols import read_epoch
 from ..failure import Failure
 from ..messages import Check, EpochStart, Reply, Request, Start, Task
 from ..pools import Cancellation, QueueAware, Queued
-from ..pools.threads import GLOBAL_GENERATORS_LOCK
-from ..user_state.set_epoch_draws import as_in_the_trainer
 from ..user_state.state import UserState
 from .batch_maker import BatchMaker
 from .config import WorkerConfig
 from .context import WorkerContext
+from .epoch_setter import EpochSetter
 from .reporting import WorkerWarnings
 from .restore import Replayer
 from .self_check import SamplerCheck, SelfCheck
@@ -72,11 +70,12 @@ class Worker(QueueAware):
         context.attach(user.private, warnings.add)
         self._maker = maker_class(config, user, context, cancellation, warnings, in_own_process)
         self._snapshotter = Snapshotter(config, user, context, warnings, sends_deltas=in_own_process)
-        self._replayer = Replayer(config, user, context, self._maker, warnings)
+        self._epoch_setter = setter = EpochSetter(context)
+        self._replayer = Replayer(config, user, context, self._maker, warnings, setter)
 
         def replayer_for(its_config: WorkerConfig, copy: UserState) -> Replayer:
             maker = maker_class(its_config, copy, context, cancellation, warnings, in_own_process)
-            return Replayer(its_config, copy, context, maker, warnings)
+            return Replayer(its_config, copy, context, maker, warnings, setter)
 
         check = SamplerCheck if config.role == "sampler" else SelfCheck
         self._check = check(config, user, context, warnings, self._replayer, replayer_for)
@@ -238,6 +237,7 @@ class Worker(QueueAware):
         if is_new and not self._context.is_partition:
             self._context.asked.clear()
         self._starts += 1
+        self._epoch_setter.begin(epoch, self._set_apart)
         self._seed_stream()
 
     def _start_from(self, state: WorkerState, epoch: EpochStart, check: Check | None) -> StateUpdate | None:
@@ -274,18 +274,17 @@ class Worker(QueueAware):
         """Start an epoch from its beginning, after restoring whatever `state` carries over from earlier epochs."""
         has_past = bool(state.previous_epoch_tail or state.user_state or state.generators)
         has_past |= state.epoch is not None or bool(state.part_epochs or state.first_uses)
-        with self._turn_at_global_generators(epoch) as may_draw:
-            if has_past:
-                self._replayer.go_to_boundary(state)
-                self._seed_stream()
-            if state.ended:
-                return None
-            self._maker.make_generators()
-            self._user.before_epoch()
-            if self._user.waiting:
-                with self._context.preserving_own():
-                    self._user.renew_waiting_load()
-            self._pass_on_epoch(epoch, has_past, may_draw)
+        if has_past:
+            self._replayer.go_to_boundary(state)
+            self._seed_stream()
+        if state.ended:
+            return None
+        self._maker.make_generators()
+        self._user.before_epoch()
+        if self._user.waiting:
+            with self._context.preserving_own():
+                self._user.renew_waiting_load()
+        self._pass_on_epoch(epoch, has_past)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()
@@ -294,25 +293,7 @@ class Worker(QueueAware):
         self._must_check_copies = self._context.is_partition and self._config.shown_workers > 1
         return update
 
-    @contextlib.contextmanager
-    def _turn_at_global_generators(self, epoch: EpochStart) -> Iterator[bool]:
-        """Yield whether the caller may set the global generators, so that `set_epoch` draws as it did in the script.
-
-        There is no need if the worker uses the script's own dataset object, on which `set_epoch` was already called. A
-        worker process may always set the generators. A worker thread shares them with the script, so it may set them
-        only while the script is waiting for it to start. It then holds a lock, and restores them afterwards.
-        """
-        if self._context.main is not None or self._user.is_shared:
-            yield False
-        elif self._context.global_names:
-            yield True
-        elif epoch.trainer_waits and (epoch.dataset_epoch is not None or epoch.part_epochs):
-            with GLOBAL_GENERATORS_LOCK, WorkerGenerators().kept():
-                yield True
-        else:
-            yield False
-
-    def _pass_on_epoch(self, epoch: EpochStart, has_past: bool, may_draw: bool) -> None:
+    def _pass_on_epoch(self, epoch: EpochStart, has_past: bool) -> None:
         """Call `set_epoch` on the dataset and the objects inside it, unless they have had that call already.
 
         If `set_epoch` shuffles a list in place, a second call would shuffle it twice. `write_epoch` skips an object
@@ -327,11 +308,7 @@ class Worker(QueueAware):
             if part_epochs:
                 paths = user.parts.read_epochs().keys() | self._rebuilt
                 part_epochs = {path: number for path, number in part_epochs.items() if path in paths}
-        if dataset_epoch is not None or part_epochs:
-            seed = derive_seed(self._context.seed, "set_epoch", epoch.number)
-            drawing = as_in_the_trainer(epoch.before_set_epoch, seed, user.private, self._set_apart)
-            with drawing if may_draw else contextlib.nullcontext():
-                user.write_epoch(dataset_epoch, part_epochs, epoch.set_again)
+        self._epoch_setter.write(user, dataset_epoch, part_epochs, epoch.set_again)
 
     def _check_that_copies_differ(self) -> None:
         """Raise or warn if a copy of a `Partitioned` stream has made a batch without using `get_worker_info()`.

@@ -203,8 +203,8 @@ class PreparedLoader:
         if resuming and position.in_epoch:
             return iterator, upcoming
         self._end_epoch()
-        # Take the loader's state now: once the new epoch starts, `state_dict` cannot return one from the previous
-        # epoch.
+        # Take the loader's state now: once the new epoch starts, the loader can no longer give a state from the
+        # previous epoch.
         self._position = self._with_state(self._position)
         if self._pinned is not None:
             self._pinned = self._position
