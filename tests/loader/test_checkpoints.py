@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler
 
 from stateful_dataloader import ResumeWarning, StateError, StatefulDataLoader
 from tests import data
-from tests.support import cut, epochs, indices, plain, resumed, seed_all, take, through_disk
+from tests.support import ROOT, cut, epochs, indices, plain, resumed, seed_all, take, through_disk
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 
@@ -508,3 +508,9 @@ def test_an_iterator_from_before_a_load_raises(options):
 def test_arguments_of_the_looser_types_that_torch_takes_give_a_state_that_loads(options):
     state = cut(StatefulDataLoader(range(6), 2, **options), 1)[1]
     assert plain(resumed(StatefulDataLoader(range(6), 2, **options), state)) == [[2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize(("line", "options"), [(0, {"num_workers": 1, "persistent_workers": True}), (1, {})])
+def test_a_state_of_format_3_that_has_such_types_loads(line, options):
+    state = json.loads((ROOT / "tests/fixtures/loose_types.jsonl").read_text().splitlines()[line])
+    assert plain(resumed(StatefulDataLoader(range(6), 2, seed=1, **options), state)) == [[2, 3], [4, 5]]

@@ -93,6 +93,8 @@ class OldCheckpoint(Field):
             raise StateError(f"the state's field {key} is nested more than {MAX_DEPTH} levels deep")
         inner_keys = filter(saved.__contains__, _KEYS_TOWARDS_WORKERS.get(key, _KEYS_INSIDE_WORKER))
         record = {**saved, **{inner: self._upgrade_record(saved[inner], inner, depth + 1) for inner in inner_keys}}
+        if key == "ledger" and isinstance(plan := record.get("plan"), Mapping):
+            record["plan"] = {name: _with_plain_type(name, value) for name, value in plan.items()}
         if key == "ledger" and isinstance(record.get("tracks"), list | tuple):
             workers = [self._upgrade_record(each, "track", depth + 1) for each in record["tracks"]]
             return _without(record, "waiting") | {"tracks": workers}
@@ -126,6 +128,13 @@ def _upgrade_rng(rng: RngState, seeds: _Seeds | None, read_ahead: States) -> Rng
     order = seeds.copy if "torch" in shared else None
     notes = SeedingNotes(first_seed=seeds.first_seed, seed=seeds.seed, shared=shared, order_generator=order)
     return rng._replace(generators={"torch": seeds.copy} | generators, data=notes)
+
+
+def _with_plain_type(key: str, value: Any) -> Any:
+    """Convert the two arguments that were saved as the user had passed them, as in `persistent_workers=1`."""
+    if key == "persistent" and (value is None or type(value) is int):
+        return bool(value)
+    return int(value) if key == "workers" and type(value) is bool else value
 
 
 def _without(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
