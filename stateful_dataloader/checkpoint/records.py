@@ -363,8 +363,8 @@ class Destination(NamedTuple):
     persistent_workers: bool
     resume: str
     generators: tuple[str, ...]  # which `generator=` arguments were passed: "generator", "sampler.generator", ...
-    # The argument that was given torch's global generator, if any: "generator" for `generator=torch.manual_seed(0)`,
-    # since `manual_seed` returns it. That name is left out of `generators`.
+    # If the user passed torch's global generator as an argument, that argument's name. It is "generator" after
+    # `generator=torch.manual_seed(0)`, since `manual_seed` returns the global one. `generators` leaves this name out.
     global_generator: str | None
     seeds: tuple[int | None, int]  # `torch.initial_seed()` when the loader was built, and at the load
     globals_at: tuple[States, ...]  # the script's global generators when the loader was built, and at the load

@@ -32,8 +32,8 @@ from . import codec
 from .arena import MAX_FILES_IN_FLIGHT, MIN_SHARED_BYTES, Arena, Mirror, Placed
 from .codec import Parcel
 
-# Three sizes: of a message's `_Manifest`, of its label (the sender's own fields, apart from the user's objects), and of
-# its body (label plus pickle). The last is 0 if the body travels in shared memory.
+# Three sizes: of a message's `_Manifest`, of its label (the loader's own fields, such as the worker's number), and of
+# its body (the label, and then the pickle of the user's objects). The last is 0 if the body travels in shared memory.
 _HEADER = struct.Struct("<QQQ")
 _READ_BYTES = 1 << 16
 # Plain ints, because the enum members cost a microsecond at each use.

@@ -63,7 +63,8 @@ class Peeking(NamedTuple):
     # Makes a throwaway copy of the loader. Its argument maps the `id` of the dataset and of each sampler to a copy.
     make_twin: Callable[[dict[int, Any]], Twin]
     changes_batches: bool  # A subclass overrides `__iter__` or `_get_iterator`, so `peek` must run on a copy.
-    after_batch: int | None  # If the subclass's iterator reads ahead, how many batches it has given to the loop.
+    # Set if a subclass's iterator reads ahead: how many batches the training loop has had. `peek` gives the next one.
+    after_batch: int | None
 
 
 Read = Callable[[Peeking, Twin], Any]  # gets a batch from a throwaway copy of the loader

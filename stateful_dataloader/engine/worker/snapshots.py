@@ -173,8 +173,8 @@ class Snapshotter:
         if self._user.search.findings.parts is not self._parts:
             self._classify_state()
         self.evidence = None
-        # A resume verifies itself by making a "check batch" again. A batch that created a generator or a stateful
-        # object cannot serve as one, since it would not create that object a second time.
+        # A resume verifies itself by making a "check batch" again. If the dataset lazily created a random generator
+        # or a stateful object for this batch, it cannot be one: at the second attempt, that object would exist already.
         is_check_batch = task.is_check_batch and self._user.first_uses is self._first_uses_before
         if not (self._is_stateful or self._config.is_stream):
             if is_check_batch and not was_faulty:
