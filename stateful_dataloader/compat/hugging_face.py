@@ -60,7 +60,7 @@ class HuggingFaceAdapter(LibraryAdapter):
     def __init__(self, target: Any) -> None:
         super().__init__(target)
         self._worker_epochs: list[_WorkerEpoch] = []
-        # One for each stream whose `state_dict()` still gives the previous epoch's position, until it is next read.
+        # An entry for each stream whose `state_dict()` will give the previous epoch's position until it yields again.
         self._stale_states: list[_ShownState] = []
         self._orders: ShardOrders | None = None  # caches `read_shard_orders`
         # Each stream's state at construction. `at_boundary` assumes that a stream still in that state was never read.

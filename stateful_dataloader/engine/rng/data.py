@@ -88,7 +88,7 @@ class DataGenerators:
         # from this set at the next batch, or once the sampler or dataset draws from it. This imitates torch's loader
         # without workers, where a draw by the script between `iter()` and `next()` changes the first batch.
         self._to_take_over = GLOBAL_NAMES
-        self._seeded: States = {}  # the states that the script's seeding has left since the last batch
+        self._seeded: States = {}  # the state just after seeding, of each generator seeded since the last batch
         # For each generator that the script has seeded or drawn from since the last batch, its state at that batch.
         self._at_last_batch: States = {}
         self._drawn_by_program = _NONE  # the generators that the script has used between this epoch's batches
@@ -465,8 +465,8 @@ class DataGenerators:
         self._to_take_over = _NONE
         self._seeded, self._at_last_batch = {}, {}
         self._to_share = ()
-        # `shared` names the real generators that batches on another thread drew from. This batch used the loader's
-        # copies instead, so a checkpoint no longer needs the real ones.
+        # On a prefetcher's thread, batches draw from the script's own global generators, which `shared` names. This
+        # batch ran on the loader's thread and used its copies, so a checkpoint no longer needs the script's.
         if self.notes.shared and self.program.may_swap:
             self.notes = self.notes._replace(shared=())
         self._uses_stand_ins = False

@@ -18,8 +18,8 @@ from ..messages import Reply
 from ..pools import Supervisor
 from ..settings import Settings
 
-# A `Partitioned` stream runs several copies of itself in each process. Up to this many per process prefetch
-# `prefetch_factor` batches each. More copies share the same total, so that memory does not grow with their number.
+# A `Partitioned` stream runs several copies of itself in each process. Up to this many copies each prefetch
+# `prefetch_factor` batches. If a process has more, they share that many batches, so that memory does not grow.
 _FULLY_PREFETCHED = 4
 QUICK_AFTER = 256  # batches between two checks of whether batches are quick enough for deeper prefetching
 _QUICK_BYTES = 1 << 19  # a quickly made batch leads to deeper prefetching only if it is at most this size
