@@ -267,7 +267,9 @@ class RngState(NamedTuple):
     # A user's `set_epoch` may draw random numbers. If it is called again after a load, it must draw the same ones.
     has_set_epoch: bool = False  # `loader.set_epoch` has been called, as `epochs()` and `cycle()` do.
     set_epoch_number: int = 0  # the argument of the last such call
-    before_set_epoch: States = {}  # the generators that the last `set_epoch` drew from, as they were before the call
+    # The generators that the last `set_epoch` drew from, as they were before the call. `set_epoch_draws.py` adds keys
+    # such as "<sampler>python", for their states part of the way through it.
+    before_set_epoch: States = {}
     # If the script had already called `set_epoch` for the next epoch at the save, this is its earlier call, for the
     # saved epoch. None if that call drew no random numbers.
     earlier_set_epoch: SetEpochCall | None = None

@@ -9,7 +9,7 @@ import signal
 import threading
 
 import pytest
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import ChainDataset, DistributedSampler, IterableDataset
 
 from stateful_dataloader import DataLoader, get_worker_info
 from tests.support import cut, global_states, plain, resumed, seed_all, through_disk
@@ -483,3 +483,75 @@ def test_so_does_one_whose_worker_dies_at_the_start_of_an_epoch(tmp_path):
         for _ in loader.epochs(2):
             assert sorted(item for batch in plain(loader) for item in batch) == list(range(LENGTH))
     assert (tmp_path / "died").exists()
+
+
+class Unnumbered(Positioned):
+    """It has no `epoch` attribute."""
+
+    def __init__(self, source):
+        super().__init__(source)
+        del self.epoch
+
+    def set_epoch(self, epoch):
+        super().set_epoch(epoch)
+        del self.epoch
+
+
+class PassesItOn(Unnumbered):
+    def __init__(self, source):
+        super().__init__(source)
+        self.transform = Ordered(source)
+
+    def set_epoch(self, epoch):
+        super().set_epoch(epoch)
+        self.transform.set_epoch(epoch)
+
+    def __iter__(self):
+        return (self.transform.order[item] for item in super().__iter__())
+
+
+@pytest.mark.parametrize("options", [{}, PERSISTENT], ids=str)
+@pytest.mark.parametrize(
+    "make", [lambda: ChainDataset([Unnumbered("global"), Positioned("global")]), lambda: PassesItOn("global")]
+)
+def test_each_object_gets_its_own_numbers_again_though_only_some_show_their_epoch(make, options):
+    assert_resumes_everywhere(lambda: build(make(), **options))
+
+
+class Remapped:
+    def __init__(self):
+        self.transform = Ordered("global")
+
+    def __len__(self):
+        return LENGTH
+
+    def __getitem__(self, index):
+        return self.transform.order[index]
+
+
+def test_a_transform_that_draws_after_the_sampler_has_one_order_in_all_workers():
+    assert_resumes_everywhere(lambda: DataLoader(Remapped(), 2, sampler=Sampler("global"), **PERSISTENT))
+
+
+@pytest.mark.parametrize("stop", [2, 5])
+@pytest.mark.parametrize("source", ["number", "global"])
+@pytest.mark.parametrize("kind", [Dataset, Positioned])
+def test_a_single_call_for_epoch_0_still_holds_after_a_later_pass(kind, source, stop):
+    (loader := build(kind(source))).set_epoch(0)
+    plain(loader)
+    batches = iter(loader)
+    list(itertools.islice(batches, stop))
+    again = resumed(build(kind(source)), through_disk(loader.state_dict()))
+    assert plain(again) == (plain(batches) or plain(loader))
+
+
+@pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+def test_a_call_after_iter_reaches_a_resumes_workers_only_if_it_reached_the_saved_ones(method):
+    def make():
+        return build(Dataset("number"), num_workers=2, worker_method=method)
+
+    loader = make()
+    batches = iter(loader)
+    loader.set_epoch(0)
+    next(batches)
+    assert plain(resumed(make(), loader.state_dict())) == plain(batches)

@@ -14,6 +14,7 @@ from ..user_state.epochs import ObjectEpochs
 from ..user_state.identity import DataIdentity
 from ..user_state.private_generators import MainPrivateGenerators
 from ..user_state.sampler_attributes import ChangedAttributes
+from ..user_state.set_epoch_draws import BeforeCall
 from ..user_state.state import UserState
 
 
@@ -63,12 +64,12 @@ class UserObjects:
         self.sampler.search.refresh()
         self._bind_epochs()
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, before_call: BeforeCall | None = None) -> None:
         """Pass on the user's `loader.set_epoch(epoch)`."""
         attributes = self.sampler.attributes
         reaches_sampler = self._roots_with_epoch.keys() - {"dataset"}
         with attributes.setting_epoch() if attributes and reaches_sampler else contextlib.nullcontext():
-            self.epochs.set_all(epoch)
+            self.epochs.set_all(epoch, before_call)
 
     def has_state(self) -> bool:
         return self.dataset.has_state() or self.sampler.carries_over()

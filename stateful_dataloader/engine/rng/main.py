@@ -41,7 +41,7 @@ from ...checkpoint.records import RngState, SetEpochCall, new_record
 from ...introspection.probing import attribute
 from ..settings import Settings
 from ..user_state.private_generators import MainPrivateGenerators
-from ..user_state.set_epoch_draws import borrowed
+from ..user_state.set_epoch_draws import BeforeCall, borrowed, record_of
 from .data import DataGenerators
 from .program import ProgramSide, ProgramSnapshot
 
@@ -178,7 +178,7 @@ class MainRng:
         if self.data is not None:
             self.data.take_up_seeding(is_new_epoch)
 
-    def run_set_epoch(self, set_epoch: Callable[[int], None], epoch: int, is_saved_call: bool) -> States:
+    def run_set_epoch(self, set_epoch: Callable[[int, BeforeCall], None], epoch: int, is_saved_call: bool) -> States:
         """Call `set_epoch(epoch)` under this iterator's generators, and return the old states of any it draws from.
 
         A `set_epoch` may draw the epoch's order. If a resumed script repeats the saved run's last call
@@ -187,6 +187,11 @@ class MainRng:
         that did not build the loader, since the model may be drawing from them at the same time.
         """
         _, last_epoch, before_last = self._last_set_epoch
+        before_objects: dict[str, States] = {}
+
+        def note_states(name: str) -> None:
+            before_objects[name] = WorkerGenerators().read() | self.private.read() | self.cuda.read()
+
         with contextlib.ExitStack() as stack:
             if is_saved_call and epoch == last_epoch:
                 self.write(before_last)
@@ -198,9 +203,9 @@ class MainRng:
                 seed = derive_seed(self._seed, epoch, "set_epoch")
                 read_globals = stack.enter_context(borrowed(WorkerGenerators(), {}, seed)).read
             before = read_globals() | self.private.read() | self.cuda.read()
-            self.run(set_epoch, epoch)
+            self.run(lambda _: set_epoch(epoch, note_states), None)
             after = read_globals() | self.private.read() | self.cuda.read()
-        moved = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
+        moved = record_of(before, before_objects, after)
         if before_last and epoch != last_epoch and self._earlier_set_epoch is None:
             self._earlier_set_epoch = SetEpochCall(last_epoch, before_last)
         self._last_set_epoch = True, epoch, moved

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ...checkpoint.generators import States
 from ...protocols import HasEpoch, follows_loader, read_epoch
 from .private_generators import MainPrivateGenerators
-from .set_epoch_draws import as_recorded
+from .set_epoch_draws import BeforeCall, as_recorded
 
 
 class _Imposed(NamedTuple):
@@ -86,12 +86,20 @@ class ObjectEpochs:
         changed = {name: epoch for name, epoch in self.read().items() if epoch != self._noted.get(name)}
         return {name: epoch for name, epoch in changed.items() if not follows_loader(self._objects.get(name))}
 
-    def set_all(self, epoch: int) -> None:
-        """Pass the user's `loader.set_epoch(epoch)` on to each object that is not inside another with `set_epoch`."""
+    def set_all(self, epoch: int, before_call: BeforeCall | None = None) -> None:
+        """Pass the user's `loader.set_epoch(epoch)` on to each object that is not inside another with `set_epoch`.
+
+        `before_call` is told of each object that a repeat may begin with. To keep the cost low, as for the parts of a
+        long `ConcatDataset`, that leaves out one of the same class as the one before it: they are repeated together.
+        """
         self._imposed = {}
-        for name in self._objects:
+        last: object = None
+        for name, owner in self._objects.items():
             if name in self._outermost:
+                if before_call and last is not None and type(owner) is not type(last):
+                    before_call(name)
                 self._tell(name, epoch)
+                last = owner
 
     def note_draws(self, epoch: int, before: States) -> None:
         """Record the generators that `loader.set_epoch(epoch)` drew from, in their states `before` the call."""
@@ -106,14 +114,17 @@ class ObjectEpochs:
         """
         with contextlib.ExitStack() as stack:
             has_called = False
+            before_call: BeforeCall | None = None
             for name, owner in self._objects.items() if epochs else ():
                 shown = read_epoch(owner)
                 is_set = (self._told.get(name) if shown is None else shown) == epochs.get(name)
                 if name not in epochs or (is_set and not (even_if_set and name in self._outermost)):
                     continue
                 if not has_called and (before := self._draws.get(epochs[name])):
-                    stack.enter_context(as_recorded(before, self._private))
+                    before_call = stack.enter_context(as_recorded(before, self._private))
                 has_called = True
+                if before_call:
+                    before_call(name)
                 self._tell(name, epochs[name])
 
     def tell_untold(self, epochs: dict[str, int]) -> None:

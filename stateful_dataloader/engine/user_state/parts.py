@@ -25,6 +25,7 @@ from ...introspection.probing import call_or_default
 from ...protocols import read_epoch
 from ..messages import END
 from .search import Search
+from .set_epoch_draws import BeforeCall
 
 ENDED_TWICE = (
     "{} was saved after its last item. Once loaded, it found nothing left and ran the code after its loop a second "
@@ -109,7 +110,7 @@ class Parts:
         shown = {path: read_epoch(part) for path, part in self._search.findings.with_epoch.items()}
         return {path: epoch for path, epoch in shown.items() if epoch is not None}
 
-    def write_epochs(self, epochs: dict[str, int], again: Collection[str]) -> None:
+    def write_epochs(self, epochs: dict[str, int], again: Collection[str], before_call: BeforeCall | None) -> None:
         """Call `set_epoch(epochs[path])` on each inner object that is not at that epoch already.
 
         One that `again` names is called anyway, unless it is inside another with `set_epoch`. Outer objects go first,
@@ -118,6 +119,8 @@ class Parts:
         findings = self._search.findings
         for path, part in findings.with_epoch.items():
             if path in epochs and (read_epoch(part) != epochs[path] or (path in again and path in findings.outermost)):
+                if before_call:
+                    before_call(path)
                 part.set_epoch(epochs[path])
 
 

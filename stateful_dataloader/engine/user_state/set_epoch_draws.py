@@ -6,18 +6,53 @@ some samples and lose others. So:
 
     the script's call    `MainRng.run_set_epoch` records the generators that it drew from, as they were before it.
     each repeat          runs with those states: `as_recorded` in the trainer, and `as_in_the_trainer` in a worker.
+
+A repeat may leave objects out. If the dataset draws and then the sampler does, a repeat for the sampler alone must not
+get the dataset's numbers. So the record also has the states from before such a later object's call:
+
+    {"python": b"...", "<sampler>python": b"..."}
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from ...checkpoint.cuda_generator import CUDA, TrainersCudaGenerator
 from ...checkpoint.generators import States, WorkerGenerators, differing, is_freshly_seeded
 from .private_generators import MainPrivateGenerators, PrivateGenerators
 
+# Takes the name of the object whose `set_epoch` is about to be called.
+BeforeCall = Callable[[str], None]
+
 _AS_IT_IS = contextlib.nullcontext()
+
+
+def record_of(before: States, before_objects: dict[str, States], after: States) -> States:
+    """Return the record of one `loader.set_epoch`, from the generators' states before it, during it and after it."""
+    recorded = {name: state for name, state in before.items() if after.get(name, state) != state}
+    later = {
+        f"<{owner}>{name}": states[name]
+        for owner, states in before_objects.items()
+        for name in recorded
+        if states.get(name, before[name]) not in (before[name], after[name])
+    }
+    return recorded | later
+
+
+def _setter_for_objects(recorded: States, *writes: Callable[[States], None]) -> BeforeCall:
+    """Return a function that passes each of `writes` the states that were recorded before one object's call."""
+    by_object: dict[str, States] = {}
+    for key, state in recorded.items():
+        if key.startswith("<"):
+            owner, _, name = key[1:].partition(">")
+            by_object.setdefault(owner, {})[name] = state
+
+    def before_call(owner: str) -> None:
+        for write in writes if owner in by_object else ():
+            write(by_object[owner])
+
+    return before_call
 
 
 @contextlib.contextmanager
@@ -34,19 +69,20 @@ def borrowed(generators: WorkerGenerators, recorded: States, seed: int | None = 
 
 
 @contextlib.contextmanager
-def as_recorded(recorded: States, private: MainPrivateGenerators | PrivateGenerators) -> Iterator[None]:
+def as_recorded(recorded: States, private: MainPrivateGenerators | PrivateGenerators) -> Iterator[BeforeCall]:
     """Have a repeated `set_epoch` in the trainer's process draw from the `recorded` states, leaving no trace."""
     cuda = TrainersCudaGenerator()
-    with borrowed(WorkerGenerators(), recorded), private.kept(), cuda.kept() if CUDA in recorded else _AS_IT_IS:
+    generators = WorkerGenerators()
+    with borrowed(generators, recorded), private.kept(), cuda.kept() if CUDA in recorded else _AS_IT_IS:
         private.write(recorded)
         cuda.write(recorded)
-        yield
+        yield _setter_for_objects(recorded, generators.write, private.write, cuda.write)
 
 
 @contextlib.contextmanager
 def as_in_the_trainer(
     recorded: States, seed: int, generators: WorkerGenerators, private: PrivateGenerators, set_apart: Collection[str]
-) -> Iterator[None]:
+) -> Iterator[BeforeCall]:
     """Make a worker's `set_epoch` draw the same numbers as the call in the main process did.
 
     Afterwards the generators are as in a new worker that was started after that call.
@@ -62,7 +98,7 @@ def as_in_the_trainer(
     with borrowed(generators, recorded, seed):
         private.write({name: recorded[name] for name in own})
         before = generators.read()
-        yield
+        yield _setter_for_objects(recorded, generators.write, private.write)
         after = generators.read()
     # The global generators have just been restored. But if `set_epoch` ended by seeding one, as with
     # `random.seed(epoch)`, the user wants the samples to draw from that seed, so apply it again.

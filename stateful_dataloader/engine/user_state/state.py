@@ -44,6 +44,7 @@ from .parts import Parts
 from .private_generators import PrivateGenerators
 from .sampler_attributes import ChangedAttributes
 from .search import Search
+from .set_epoch_draws import BeforeCall
 
 Thawed = dict[str, Any]
 
@@ -263,18 +264,27 @@ class UserState:
         self.waiting = None  # so that the capture below asks the object, and does not return an earlier load
         self.waiting = WaitingLoad(snapshot, self.try_capture(iterator))
 
-    def write_epoch(self, epoch: int | None, part_epochs: dict[str, int], again: Collection[str] = ()) -> None:
+    def write_epoch(
+        self,
+        epoch: int | None,
+        part_epochs: dict[str, int],
+        again: Collection[str] = (),
+        before_call: BeforeCall | None = None,
+    ) -> None:
         """Call `set_epoch` on the object and on those inside it.
 
-        An object that already reports the wanted epoch is skipped, unless `again` has its name.
+        An object that already reports the wanted epoch is skipped, unless `again` has its name. `before_call`
+        gets the name of each object just before its call.
         """
         # A thread worker may use the script's own object, which the script may already have set to the next epoch.
         if self.is_shared:
             return
         if epoch is not None and has_epoch(self.target) and (read_epoch(self.target) != epoch or self.role in again):
+            if before_call:
+                before_call(self.role)
             self.target.set_epoch(epoch)
         if part_epochs:
-            self.parts.write_epochs(part_epochs, again)
+            self.parts.write_epochs(part_epochs, again, before_call)
 
     # Iterating:
 

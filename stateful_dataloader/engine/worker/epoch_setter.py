@@ -2,8 +2,8 @@
 
 A persistent stream that resumes at the start of epoch 3 first replays the end of epoch 2:
 
-    setter.write(user, 2, {})     # for that replay
-    setter.write(user, 3, {})     # If `set_epoch` shuffles, this must give the order that the script's call drew.
+    setter.restore(user, 2, {})     # for that replay
+    setter.restore(user, 3, {})     # If `set_epoch` shuffles, this must give the order that the script's call drew.
 
 So every call runs with the random numbers of the script's own call. See `user_state/set_epoch_draws.py`.
 """
@@ -17,7 +17,7 @@ from ...checkpoint.generators import WorkerGenerators, derive_seed
 from ..messages import EpochStart
 from ..pools.threads import GLOBAL_GENERATORS_LOCK
 from ..user_state.private_generators import PrivateGenerators
-from ..user_state.set_epoch_draws import as_in_the_trainer, as_recorded
+from ..user_state.set_epoch_draws import BeforeCall, as_in_the_trainer, as_recorded
 from ..user_state.state import UserState
 from .context import WorkerContext
 
@@ -40,28 +40,37 @@ class EpochSetter:
     ) -> None:
         """Call `user.write_epoch` with these arguments, under the random numbers of the script's `set_epoch`."""
         if (epoch is not None or part_epochs) and not user.is_shared:
-            with self._drawing(user.private):
-                user.write_epoch(epoch, part_epochs, again)
+            with self._drawing(user.private) as before_call:
+                user.write_epoch(epoch, part_epochs, again, before_call)
+
+    def restore(self, user: UserState, epoch: int | None, part_epochs: dict[str, int]) -> None:
+        """Give the objects that have an `epoch` attribute the numbers that a snapshot has for them.
+
+        A stream without that attribute may draw in its `set_epoch`, and then call that of a transform which has one.
+        Called alone, the transform would draw other numbers. So a return to this epoch repeats all of its calls.
+        """
+        start = self._epoch
+        shown = user.parts.read_epochs()
+        stale = {path: number for path, number in part_epochs.items() if shown.get(path) != number}
+        if stale and start.before_set_epoch and stale.items() <= start.part_epochs.items():
+            self.write(user, start.dataset_epoch, start.part_epochs)
+        self.write(user, epoch, part_epochs)
 
     @contextlib.contextmanager
-    def _drawing(self, private: PrivateGenerators) -> Iterator[None]:
+    def _drawing(self, private: PrivateGenerators) -> Iterator[BeforeCall | None]:
         context, recorded = self._context, self._epoch.before_set_epoch
-        seed = derive_seed(context.seed, "set_epoch", self._epoch.number)
         if context.main is not None:  # There are no workers, or this runs a sampler.
-            with as_recorded(recorded, private) if recorded else contextlib.nullcontext():
-                yield
-        elif context.global_names:
-            with as_in_the_trainer(recorded, seed, context.ambient_generators(), private, self._set_apart):
-                yield
-        elif self._epoch.trainer_waits:
-            # A worker thread shares the global generators with the script. So it may set them only while the script is
-            # waiting for it to start, and must put them all back.
-            shared = WorkerGenerators()
-            with (
-                GLOBAL_GENERATORS_LOCK,
-                shared.kept(),
-                as_in_the_trainer(recorded, seed, shared, private, self._set_apart),
-            ):
-                yield
-        else:
-            yield
+            with as_recorded(recorded, private) if recorded else contextlib.nullcontext() as before_call:
+                yield before_call
+            return
+        if not (context.global_names or self._epoch.trainer_waits):
+            # A worker thread shares the global generators with the script, which may be drawing from them now.
+            yield None
+            return
+        with contextlib.ExitStack() as stack:
+            generators = context.ambient_generators() if context.global_names else WorkerGenerators()
+            if not context.global_names:  # Other threads must not see the change, and the script must get all back.
+                stack.enter_context(GLOBAL_GENERATORS_LOCK)
+                stack.enter_context(generators.kept())
+            seed = derive_seed(context.seed, "set_epoch", self._epoch.number)
+            yield stack.enter_context(as_in_the_trainer(recorded, seed, generators, private, self._set_apart))

@@ -317,7 +317,7 @@ class Replayer:
 
     def _prepare_for_load(self, state: WorkerState) -> None:
         """Call `set_epoch` as in the saved run, and have the dataset create the lazy objects that `state` covers."""
-        self._epoch_setter.write(self._user, state.epoch, state.part_epochs)
+        self._epoch_setter.restore(self._user, state.epoch, state.part_epochs)
         # Creating those objects loads samples, which advances a stateful dataset. So do it only if the dataset is
         # stateless, or if a snapshot is about to be loaded, which undoes the advance.
         can_be_undone = state.user_state is not None or not self._user.has_state()
