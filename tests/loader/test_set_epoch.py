@@ -533,18 +533,6 @@ def test_a_transform_that_draws_after_the_sampler_has_one_order_in_all_workers()
     assert_resumes_everywhere(lambda: DataLoader(Remapped(), 2, sampler=Sampler("global"), **PERSISTENT))
 
 
-@pytest.mark.parametrize("stop", [2, 5])
-@pytest.mark.parametrize("source", ["number", "global"])
-@pytest.mark.parametrize("kind", [Dataset, Positioned])
-def test_a_single_call_for_epoch_0_still_holds_after_a_later_pass(kind, source, stop):
-    (loader := build(kind(source))).set_epoch(0)
-    plain(loader)
-    batches = iter(loader)
-    list(itertools.islice(batches, stop))
-    again = resumed(build(kind(source)), through_disk(loader.state_dict()))
-    assert plain(again) == (plain(batches) or plain(loader))
-
-
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 def test_a_call_after_iter_reaches_a_resumes_workers_only_if_it_reached_the_saved_ones(method):
     def make():

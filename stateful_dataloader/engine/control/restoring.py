@@ -47,7 +47,7 @@ def restore_objects(
             objects.epochs.lift()
             for call in checkpoint.rng.drawing_calls:
                 objects.epochs.note_draws(*call)
-            repeats_set_epoch = verifies and state.finished and _was_set(checkpoint)
+            repeats_set_epoch = verifies and state.finished and state.config.announce_epoch
             if state.finished and (objects.has_state() or not repeats_set_epoch):
                 objects.epochs.write(state.config.object_epochs)  # The epoch's last batches may be replayed below.
             objects.dataset.settle(state.config.main_dataset_state, present_generators=GLOBAL_NAMES)
@@ -78,13 +78,6 @@ def restore_objects(
                 raise
             raise StateError(f"the dataset or the sampler refused its part of the state: {error!r}") from error
     objects.epochs.note()
-
-
-def _was_set(checkpoint: Checkpoint) -> bool:
-    """Whether the saved epoch ran after a `set_epoch`: its own, or one from an earlier epoch that nothing replaced."""
-    config, rng = checkpoint.state.config, checkpoint.rng
-    is_earlier = rng.has_set_epoch and rng.set_epoch_number < min(config.epoch, checkpoint.next_epoch)
-    return config.announce_epoch or is_earlier
 
 
 def restore_iterated_objects(builder: EpochBuilder, checkpoint: Checkpoint, chosen: dict[str, int]) -> None:

@@ -225,23 +225,21 @@ def _resumed_epoch(manager: EpochManager, settings: Settings, role: LoopRole, if
 
 
 def _repeat_missing_set_epoch(manager: EpochManager) -> None:
-    """Repeat the saved run's last `set_epoch`, if it still holds, unless the load or the script has already done so.
+    """Repeat the saved run's `set_epoch` for the coming epoch, unless the load or the script has already done so.
 
     A load skips `set_epoch` on an object whose epoch attribute is already right. That can miss a needed call: a new
     object's attribute is 0 although `set_epoch(0)` never ran.
     """
-    if manager.loaded is None:
+    state = manager.current.status.state
+    number = manager.status.epoch(manager.current.status)
+    # Worker processes copy the dataset in `iter()`. If the saved run's call came after that, as it can under Lightning,
+    # they ran without it. So must the resumed ones. Threads start only at the first `next()`.
+    has_processes = state.config.num_workers > 0 and manager.current.settings.worker_method != "thread"
+    if has_processes and not (state.finished or state.config.announce_epoch):
         return
-    checkpoint, state = manager.loaded.checkpoint, manager.current.status.state
-    config = state.config
-    # A call that came between `iter()` and the first batch, as under Lightning, was too late for worker processes,
-    # which had copied the dataset by then. Threads start only at the first `next()`.
-    has_processes = config.num_workers > 0 and manager.current.settings.worker_method != "thread"
-    is_late = has_processes and checkpoint.rng.was_last_set(config.epoch) and not config.announce_epoch
-    if state.finished or not is_late:
-        saved = checkpoint.object_epochs if state.finished else config.object_epochs
-        epochs = {name: number for name, number in saved.items() if checkpoint.rng.was_last_set(number)}
-        with loaded_states_kept(state, manager.objects) if epochs else contextlib.nullcontext():
+    if manager.loaded is not None and manager.loaded.checkpoint.rng.was_last_set(number):
+        epochs = manager.loaded.checkpoint.object_epochs if state.finished else state.config.object_epochs
+        with loaded_states_kept(state, manager.objects):
             manager.objects.epochs.tell_untold(epochs)
 
 

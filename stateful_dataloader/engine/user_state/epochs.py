@@ -21,6 +21,8 @@ from ...protocols import HasEpoch, follows_loader, read_epoch
 from .private_generators import MainPrivateGenerators
 from .set_epoch_draws import BeforeCall, as_recorded
 
+_MAX_NOTES = 8  # how many times the generators are recorded part of the way through one `loader.set_epoch`
+
 
 class _Imposed(NamedTuple):
     """One object's two epoch numbers while a resume finishes an interrupted epoch."""
@@ -89,17 +91,18 @@ class ObjectEpochs:
     def set_all(self, epoch: int, before_call: BeforeCall | None = None) -> None:
         """Pass the user's `loader.set_epoch(epoch)` on to each object that is not inside another with `set_epoch`.
 
-        `before_call` is told of each object that a repeat may begin with. To keep the cost low, as for the parts of a
-        long `ConcatDataset`, that leaves out one of the same class as the one before it: they are repeated together.
+        A later repeat may skip some objects, so `before_call` gets the name of each one that could then come first.
+        That costs a read of every generator. So it is done only where the class changes, up to `_MAX_NOTES` times.
         """
         self._imposed = {}
-        last: object = None
-        for name, owner in self._objects.items():
-            if name in self._outermost:
-                if before_call and last is not None and type(owner) is not type(last):
-                    before_call(name)
-                self._tell(name, epoch)
-                last = owner
+        names = [name for name in self._objects if name in self._outermost]
+        kinds = [type(self._objects[name]) for name in names]
+        noted = [name for name, kind, last in zip(names[1:], kinds[1:], kinds, strict=False) if kind is not last]
+        del noted[_MAX_NOTES:]
+        for name in names:
+            if before_call and name in noted:
+                before_call(name)
+            self._tell(name, epoch)
 
     def note_draws(self, epoch: int, before: States) -> None:
         """Record the generators that `loader.set_epoch(epoch)` drew from, in their states `before` the call."""

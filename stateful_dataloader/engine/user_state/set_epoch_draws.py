@@ -31,6 +31,7 @@ _AS_IT_IS = contextlib.nullcontext()
 def record_of(before: States, before_objects: dict[str, States], after: States) -> States:
     """Return the record of one `loader.set_epoch`, from the generators' states before it, during it and after it."""
     recorded = {name: state for name, state in before.items() if after.get(name, state) != state}
+    # An object needs no state of a generator that nothing had drawn from before it, or that nothing drew from later.
     later = {
         f"<{owner}>{name}": states[name]
         for owner, states in before_objects.items()

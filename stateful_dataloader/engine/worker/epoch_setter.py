@@ -47,12 +47,14 @@ class EpochSetter:
         """Give the objects that have an `epoch` attribute the numbers that a snapshot has for them.
 
         A stream without that attribute may draw in its `set_epoch`, and then call that of a transform which has one.
-        Called alone, the transform would draw other numbers. So a return to this epoch repeats all of its calls.
+        Called alone, the transform would draw other numbers. So if the snapshot is from the epoch that is
+        starting, every call of that epoch is repeated.
         """
         start = self._epoch
         shown = user.parts.read_epochs()
         stale = {path: number for path, number in part_epochs.items() if shown.get(path) != number}
-        if stale and start.before_set_epoch and stale.items() <= start.part_epochs.items():
+        is_of_starting_epoch = stale.items() <= start.part_epochs.items()
+        if stale and is_of_starting_epoch and start.before_set_epoch:
             self.write(user, start.dataset_epoch, start.part_epochs)
         self.write(user, epoch, part_epochs)
 
