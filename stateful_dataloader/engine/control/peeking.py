@@ -22,7 +22,7 @@ from ...introspection.probing import call_or_default
 from ..order import batching_of
 from ..settings import Settings
 from ..user_state.copies import copies_of_handles, copy_of, light_copy_of, throwaway
-from ..user_state.search import GLOBAL_GENERATORS
+from ..user_state.search import global_generator_objects
 from .controller import Controller
 from .following import Opening
 from .iterator import LoaderIterator
@@ -177,7 +177,7 @@ def _try_to_copy(loader: Peeking, copies: dict[int, Any], with_handles: bool) ->
     # `made` is `deepcopy`'s memo, so an object that maps to itself is shared and not copied. Share the loader and the
     # global generators, since bound methods such as `loader.collate` and `random.uniform` lead to them.
     made = {id(loader.loader): loader.loader}
-    made |= {id(each): each for each in GLOBAL_GENERATORS}
+    made |= {id(each): each for each in global_generator_objects()}
     made |= copies_of_handles(whole) if with_handles else {}
     is_changed = objects.dataset.has_state() or objects.epochs.dataset_has_set_epoch()
     try:

@@ -39,7 +39,12 @@ _MAX_FRUITLESS = 32  # how many repeated searches of a dataset may find nothing 
 _SLOW_POLL_INTERVAL = 64  # Once `poll` has slowed down, one poll in this many looks for new objects.
 _TRAINING_TYPES = (DataLoader, torch.optim.Optimizer)
 _GLOBAL_FUNCTIONS: tuple[Any, ...] = (random.random, np.random.normal)
-GLOBAL_GENERATORS = (*(function.__self__ for function in _GLOBAL_FUNCTIONS), torch.default_generator)
+
+
+def global_generator_objects() -> tuple[Any, ...]:
+    """Return the global generators of `random`, NumPy and torch. The GPUs' are among them once CUDA has started."""
+    on_cpu = (*(function.__self__ for function in _GLOBAL_FUNCTIONS), torch.default_generator)
+    return (*on_cpu, *torch.cuda.default_generators)
 
 
 class SearchResult(NamedTuple):
@@ -253,7 +258,7 @@ class _Classifier:
 def _is_global_generator(generator: Any) -> bool:
     numpy_random: Any = np.random  # Some releases leave `get_bit_generator` out of their type stubs.
     is_numpys = getattr(generator, "bit_generator", generator) is numpy_random.get_bit_generator()
-    return is_numpys or any(generator is each for each in (*GLOBAL_GENERATORS, *torch.cuda.default_generators))
+    return is_numpys or any(generator is each for each in global_generator_objects())
 
 
 def _is_out_of_reach(generator: Any) -> bool:

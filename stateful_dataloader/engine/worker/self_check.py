@@ -43,7 +43,7 @@ from ..messages import FinishedEpoch
 from ..pools.heartbeat import busy_is_progress
 from ..user_state.changes import LONGEST_WATCHED, ContentsWatch
 from ..user_state.copies import copies_of_handles, holds_samples, is_huge, is_quick_to_copy, light_copy_of, throwaway
-from ..user_state.search import GLOBAL_GENERATORS
+from ..user_state.search import global_generator_objects
 from ..user_state.state import UserState
 from .config import WorkerConfig
 from .context import WorkerContext
@@ -357,7 +357,7 @@ class SelfCheck:
             if not is_quick_to_copy(indexed, holds_samples) or self._user.private.read_borrowed():
                 return None
             made.update(copies_of_handles(whole))
-            made.update({id(each): each for each in (*GLOBAL_GENERATORS, *given)})
+            made.update({id(each): each for each in (*global_generator_objects(), *given)})
             made.update(zip(map(id, indexed), light_copy_of(indexed, indexed, made), strict=True))
             if self._config.is_stream:
                 if not is_quick_to_copy(whole, is_shared):
