@@ -150,7 +150,10 @@ class ShardFile:
         archive = self._track(fsspec.filesystem(kind, fo=file, **own))
         if archive.isdir(name):
             raise IsADirectoryError(name)
-        member: BinaryIO = self._track(archive.open(name, "rb"))
+        try:
+            member: BinaryIO = self._track(archive.open(name, "rb"))
+        except KeyError:  # An older fsspec raises this for a missing member.
+            raise FileNotFoundError(name) from None
         return member
 
 
