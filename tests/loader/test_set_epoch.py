@@ -543,3 +543,14 @@ def test_a_call_after_iter_reaches_a_resumes_workers_only_if_it_reached_the_save
     loader.set_epoch(0)
     next(batches)
     assert plain(resumed(make(), loader.state_dict())) == plain(batches)
+
+
+def test_an_object_gets_its_own_numbers_again_whatever_its_path_is_called():
+    class Keyed(Remapped):
+        def __init__(self):
+            self.transforms = {"en->de": Ordered("global")}
+
+        def __getitem__(self, index):
+            return self.transforms["en->de"].order[index]
+
+    assert_resumes_everywhere(lambda: DataLoader(Keyed(), 2, sampler=Sampler("global"), **PERSISTENT))

@@ -43,15 +43,13 @@ def record_of(before: States, before_objects: dict[str, States], after: States) 
 
 def _setter_for_objects(recorded: States, *writes: Callable[[States], None]) -> BeforeCall:
     """Return a function that passes each of `writes` the states that were recorded before one object's call."""
-    by_object: dict[str, States] = {}
-    for key, state in recorded.items():
-        if key.startswith("<"):
-            owner, _, name = key[1:].partition(">")
-            by_object.setdefault(owner, {})[name] = state
+    later = {key: state for key, state in recorded.items() if key.startswith("<")}
 
     def before_call(owner: str) -> None:
-        for write in writes if owner in by_object else ():
-            write(by_object[owner])
+        prefix = f"<{owner}>"
+        states = {key.removeprefix(prefix): state for key, state in later.items() if key.startswith(prefix)}
+        for write in writes if states else ():
+            write(states)
 
     return before_call
 

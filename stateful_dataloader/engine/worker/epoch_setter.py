@@ -11,6 +11,7 @@ So every call runs with the random numbers of the script's own call. See `user_s
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator
 
 from ...checkpoint.generators import WorkerGenerators, derive_seed
@@ -39,9 +40,15 @@ class EpochSetter:
         self, user: UserState, epoch: int | None, part_epochs: dict[str, int], again: Collection[str] = ()
     ) -> None:
         """Call `user.write_epoch` with these arguments, under the random numbers of the script's `set_epoch`."""
-        if (epoch is not None or part_epochs) and not user.is_shared:
-            with self._drawing(user.private) as before_call:
-                user.write_epoch(epoch, part_epochs, again, before_call)
+        with contextlib.ExitStack() as stack:
+            # Usually every object has its number already. So set the generators only once a call is about to be made.
+            drawing = functools.cache(lambda: stack.enter_context(self._drawing(user.private)))
+
+            def before_call(name: str) -> None:
+                if set_generators_for := drawing():
+                    set_generators_for(name)
+
+            user.write_epoch(epoch, part_epochs, again, before_call)
 
     def restore(self, user: UserState, epoch: int | None, part_epochs: dict[str, int]) -> None:
         """Give the objects that have an `epoch` attribute the numbers that a snapshot has for them.

@@ -253,8 +253,9 @@ class Snapshotter:
         if now == before:
             return None
         drawn = [name for name in before if now.get(name) != before[name]]
-        in_replay = _without_cuda(self._shared_in_replay)  # No snapshot has the GPU's generator, so always log it.
-        draws = {name: before[name] for name in drawn if before[name] != in_replay.get(name)}
+        # A snapshot usually lacks the GPU's generator, so always log that one.
+        in_replay = self._shared_in_replay
+        draws = {name: before[name] for name in drawn if name == CUDA or before[name] != in_replay.get(name)}
         self._shared_in_replay = self._shared_in_replay | {
             name: now[name] for name in now if now[name] != before.get(name)
         }
