@@ -5,7 +5,9 @@ from .engine.worker.context import get_worker_info
 from .errors import ResumeWarning, StateError
 from .loader import StatefulDataLoader
 from .protocols import Stateful
+from .saved_datasets import dataset_states
 from .streams import ShardedStream
+from .torchdata_alias import replace_torchdata
 
 DataLoader = StatefulDataLoader
 
@@ -16,6 +18,8 @@ __all__ = [
     "StateError",
     "Stateful",
     "StatefulDataLoader",
+    "dataset_states",
     "get_worker_info",
     "make_stateful",
+    "replace_torchdata",
 ]

@@ -11,6 +11,7 @@ them in the MRO: one whose `__iter__` is a generator that may read ahead, and on
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -19,7 +20,7 @@ import types
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from torch.utils.data import DataLoader, RandomSampler
@@ -43,6 +44,7 @@ T = TypeVar("T")
 CURRENT = "_loader_current_epoch"  # the loader's `CurrentEpoch`
 _TALLY = "_StatefulDataLoader__tally"  # the newest iterator's `_Tally`
 _TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every iterator that is under way
+_CONVERT_INNER = "Convert the one inside it: x.{0} = make_stateful(x.{0})"
 _READS_AHEAD = (
     "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "
     "be counted. Save with state_dict(after_batch=n), where n is how many of the epoch's the model has seen."
@@ -66,6 +68,8 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
     - One that keeps its workers alive by repeating its sampler for ever gets persistent workers instead, and its
       sampler is started anew for each epoch. That changes the order, and the sampler learns the epoch's number only
       through `set_epoch` or `epochs()`.
+
+    A class that only wraps another loader is refused. Convert the one inside it.
 
     Args:
         loader: An instance of torch's `DataLoader`, or of any subclass.
@@ -92,14 +96,23 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
     if arguments["seed"] is not None and _is_plain_shuffle(made):
         _replace_sampler(made, PermutationSampler._for_loader(made.dataset, arguments["seed"]))
     made._loader_adopt(arguments, original)
+    if original is None and (unused := vars(made).pop("next_iter_state", None)):  # what torchdata's loader had loaded
+        StatefulDataLoader.load_state_dict(made, unused)
     return made
 
 
 def _check(loader: object, arguments: dict[str, Any]) -> None:
+    attributes = attribute(loader, "__dict__") or {}
+    inner = {name: value for name, value in attributes.items() if isinstance(value, DataLoader) and value is not loader}
     if not isinstance(loader, DataLoader):
-        inner = [name for name, value in (attribute(loader, "__dict__") or {}).items() if isinstance(value, DataLoader)]
-        advice = f". Convert the one inside it: x.{inner[0]} = make_stateful(x.{inner[0]})" if inner else ""
+        advice = f". {_CONVERT_INNER.format(min(inner))}" if inner else ""
         raise TypeError(f"make_stateful takes a torch.utils.data.DataLoader, got {type(loader).__name__}{advice}")
+    for name, other in inner.items() if type(loader).__iter__ is not DataLoader.__iter__ else ():
+        if attributes.get("dataset", other.dataset) is other.dataset:
+            raise TypeError(
+                f"{type(loader).__name__} only wraps another loader, so converting it would save nothing. "
+                f"{_CONVERT_INNER.format(name)}. If the wrapper reads ahead, save that with state_dict(after_batch=n)"
+            )
     if unknown := sorted(arguments.keys() - DEFAULTS.keys()):
         raise TypeError(f"make_stateful takes only the arguments {tuple(DEFAULTS)}, got {unknown}")
     is_known = isinstance(loader, StatefulDataLoader) or is_torchdata_loader(type(loader))
@@ -173,6 +186,7 @@ class _Tally:
         # The number of the batch that the library's `__iter__` last yielded. None if it yielded an object that we did
         # not give it, such as a transformed batch.
         self.passed_on: int | None = None
+        self.taken = 0  # the number of the batch that it last took from us
         self.has_warned = False
         self.iterator_id: IteratorId | None = None  # the iterator of ours that the generator reads
         self._inside: deque[tuple[Any, int]] = deque(maxlen=MAX_BATCHES_BACK)  # (batch taken, its number)
@@ -196,6 +210,7 @@ class _Tally:
         with self._lock:
             self._has_other_thread |= threading.get_ident() != self._thread
             self._inside.append((batch, place))
+            self.taken = place
             self._lead += 1
 
     def note_out(self, batch: Any) -> None:
@@ -248,11 +263,14 @@ class UnderGenerator(StatefulDataLoader[Any]):
         if tally.passed_on is None and tally.reads_ahead and not tally.has_warned:
             tally.has_warned = True
             warnings.warn(_READS_AHEAD.format(name=type(self).__name__), ResumeWarning, stacklevel=2)
-        return super().state_dict(after_batch=tally.passed_on)
+        return super().state_dict(after_batch=self._loader_passed_on())
 
     def _loader_passed_on(self) -> int | None:
         tally = self._followed_tally()
-        return None if tally is None else tally.passed_on
+        if tally is None or tally.passed_on is None:
+            return None
+        # If the library holds no batch back, the present state is right, and it also holds a later `skip()`.
+        return None if tally.passed_on == tally.taken and self._loader_delivered() > tally.taken else tally.passed_on
 
     def _followed_tally(self) -> _Tally | None:
         iterator_id = self._loader_manager().described_iterator_id
@@ -291,22 +309,37 @@ class _EpochIsOver(Exception):
 
 
 class CurrentEpoch(Iterator[Any]):
-    """Replaces the endless iterator of a library's loader, and yields from `epoch`, our iterator over one epoch.
+    """Replaces the endless iterator of a library's loader, and yields from our iterator over one epoch.
 
     The library's loop asks for a whole epoch's batches. A resumed epoch has fewer, so `_EpochIsOver` ends that loop.
     """
 
-    epoch: Iterator[Any] | None = None
+    _workers = ()  # A library that finds this name of torch's iterators calls `_shutdown_workers`.
+
+    def __init__(self) -> None:
+        self._loader: Callable[[], Any] = type(None)  # a weak reference, once the loader has been iterated
+        self._epoch: Iterator[Any] | None = None
 
     @staticmethod
     def of(loader: object) -> CurrentEpoch:
         current: CurrentEpoch = vars(loader)[CURRENT]
         return current
 
+    def begin(self, loader: StatefulDataLoader[Any]) -> None:
+        """Have the next fetch start an epoch. Until then, the library may still ask for new workers."""
+        self._loader = weakref.ref(loader)
+        self._epoch = None
+
     def __next__(self) -> Any:
-        for batch in self.epoch or ():
+        if self._epoch is None and (loader := self._loader()) is not None:
+            self._epoch = StatefulDataLoader._get_iterator(loader)
+        for batch in self._epoch or ():
             return batch
         raise _EpochIsOver
+
+    def _shutdown_workers(self) -> None:
+        if (loader := self._loader()) is not None:
+            StatefulDataLoader.close(loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CurrentEpoch, ()
@@ -341,11 +374,9 @@ class EpochByEpoch:
 
     def __iter__(self: Any) -> Iterator[Any]:
         current = CurrentEpoch.of(self)
-        epoch = current.epoch = StatefulDataLoader._get_iterator(self)
-        try:
+        current.begin(self)
+        with contextlib.suppress(_EpochIsOver):
             yield from super().__iter__()  # type: ignore[misc]
-        except _EpochIsOver:
-            return
-        # The library's loop stops after `len(self)` batches. Fetch once more, since our loader counts an epoch as
-        # finished only when its iterator has raised `StopIteration`.
-        next(epoch, None)
+            # The library's loop stops after `len(self)` batches. Fetch once more, since our loader counts an epoch as
+            # finished only when its iterator has raised `StopIteration`.
+            next(current)

@@ -23,18 +23,20 @@ from .checkpoint.migrate import NOT_CHECKED
 from .checkpoint.records import Saved
 from .checkpoint.validation import validate
 from .checkpoint.values import UnloadableCheck
-from .compat.accelerate import ReplacementProbe
+from .compat import HOSTS
 from .compat.torchdata import convert_torchdata, is_torchdata_state
 from .engine.control import loops, peeking, resuming
 from .engine.control.controller import Controller
 from .engine.control.iterator import LoaderIterator
+from .engine.control.loaded import LoadedCheckpoint
 from .engine.control.manager import EpochManager
 from .engine.control.progress import Progress
 from .engine.control.signature import destination_of
 from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
 from .engine.tuning.stats import Stats
-from .errors import ResumeWarning, StateError, check_integer, log_changes, logger
+from .errors import ResumeWarning, check_integer, log_changes, logger
 from .protocols import as_stream
+from .replacement import ReadByReplacers, Usage, noting_calls
 from .sampler import PermutationSampler
 from .streams import Partitioned, ShardedStream
 
@@ -66,7 +68,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         worker_method: Whether workers are processes ("multiprocessing") or threads ("thread").
         max_worker_restarts: How many times a dead worker is replaced for one batch, before `next()` raises.
         on_error: With "skip", a map-style dataset's failing sample is logged and dropped. Its batch is shorter, or is
-            left out if it is empty. The 100th failure in a row is still raised, and so is any in `collate_fn`.
+            left out if it is empty. But where other ranks or a framework count on the epoch's length, an empty batch is
+            replaced by the samples of the one before. The 100th failure in a row is still raised, and so is any in
+            `collate_fn`.
         device: Delivers batches on this device. It moves the tensors in a batch, and calls an object's own `to()`.
         threads_per_worker: How many calls of a map-style dataset's `__getitem__` each worker keeps in flight, up to
             1,024. The dataset must be thread-safe, so give each thread its own file handle or connection.
@@ -96,7 +100,13 @@ class StatefulDataLoader(DataLoader[T_co]):
     threads_per_worker: int
     max_workers: int | None
     stall_timeout: float | None
-    _is_accelerate_prepared = ReplacementProbe()  # `accelerator.prepare()` reads this, which triggers a warning.
+    timeout = ReadByReplacers()
+    __unused_state: Mapping[str, Any] | None = None  # what `load_state_dict` was given, until the next `iter()`
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__iter__ is not StatefulDataLoader.__iter__:
+            cls.__iter__ = noting_calls(cls.__iter__)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -171,6 +181,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         )
         check_together(self.__settings())
         self.__start_engine()
+        for host in HOSTS:
+            host.after_init(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "_StatefulDataLoader__engine" in vars(self)
@@ -181,12 +193,15 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         if isinstance(self.dataset, ShardedStream):
             self.dataset._warn_of_idle_workers(self.num_workers, stacklevel=3)
+        for host in HOSTS:
+            host.before_iter(self)
         iterator = self._get_iterator()
-        self.__is_bypassed = torch_private.is_torchs_iterator(iterator)
+        self.__usage.uses_torchs_iterator = torch_private.is_torchs_iterator(iterator)
         return iterator
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         """Make the iterator. It has the name of torch's private method, since subclasses call or override that."""
+        self.__unused_state = None
         return LoaderIterator(self.__controller, self, StatefulDataLoader.__settings_to_iterate)
 
     def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
@@ -202,15 +217,12 @@ class StatefulDataLoader(DataLoader[T_co]):
                 sampler, or to a dataset without workers. You get a warning if the change came after the latest batch.
 
         Raises:
-            StateError: The dataset's state cannot be taken, or `after_batch` is out of reach.
+            StateError: The dataset's state cannot be taken, `after_batch` is out of reach, or the training's batches
+                do not come through this loader, as after `accelerator.prepare(loader)`.
         """
         if after_batch is not None:
             after_batch = check_integer("after_batch", after_batch, least=0)
-        if self.__is_bypassed:
-            raise StateError(
-                f"no checkpoint can be taken: {type(self).__name__}._get_iterator() returns one of torch's iterators, "
-                "whose batches are not counted. Return super()._get_iterator(), or a wrapper around it"
-            )
+        self.__usage.check(type(self).__name__)
         user: dict[str, Any] = {}
         state = encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)), user)
         if user:
@@ -255,9 +267,29 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__controller.load(
             settings, checkpoint, skip_finished_epoch, knows_its_epoch=not is_torchdata, state_dict=state_dict
         )
+        self.__unused_state = state_dict
+        self.__usage.warn_of_lost_load()
         log_changes(changes)
         if saved.was_migrated:
             logger.warning(NOT_CHECKED)
+
+    @property
+    def next_iter_state(self) -> Mapping[str, Any] | None:
+        """A read-only view of the loaded state until the next `iter()`, and otherwise None, as in torchdata.
+
+        Setting it to None cancels that load, and setting it to a state loads that one.
+        """
+        # Not a `dict`: some code cancels the load if it finds one without torchdata's private keys.
+        return None if self.__unused_state is None else types.MappingProxyType(self.__unused_state)
+
+    @next_iter_state.setter
+    def next_iter_state(self, state: Mapping[str, Any] | None) -> None:
+        if state is not None:
+            StatefulDataLoader.load_state_dict(self, state)
+        elif self.__unused_state is not None:
+            self.__controller.cancel_load(self.__settings())
+            self.__unused_state = None
+            logger.warning("next_iter_state = None has cancelled the load, so the data does not resume.")
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield the numbers of the epochs below `n` that are left, and call `set_epoch` for each.
@@ -408,7 +440,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def __start_engine(self, is_copy: bool = False) -> None:
         self.__engine = Controller(self.__settings(), is_copy=is_copy)
-        self.__is_bypassed = False  # whether a subclass uses torch's own iterator, whose batches we cannot count
+        self.__usage = Usage(self.__engine.manager)
         self.__cycling = loops.OpenEpoch()
         self.__unloadable = UnloadableCheck()
 
@@ -494,6 +526,21 @@ class StatefulDataLoader(DataLoader[T_co]):
         in the dataset or the sampler before the next batch was fetched.
         """
         self.__manager.expect_read_ahead(batches)
+
+    def _loader_rely_on_length(self) -> None:
+        """Prepare for a framework that expects `len(loader)` batches, so that `on_error="skip"` leaves none out."""
+        self.__manager.objects.length_is_relied_on = True
+
+    def _loader_resumes_from(self) -> LoadedCheckpoint | None:
+        return self.__controller.loaded_for_next_iterator()
+
+    def _loader_replaced(self, library: str, remedy: str) -> None:
+        """Note that `library` has built another loader in this one's place, so that this one must not be saved."""
+        self.__usage.note_replaced(library, remedy)
+
+    def _loader_iterated(self, batches: object) -> None:
+        if "_StatefulDataLoader__usage" in vars(self):  # A subclass need not have called our `__init__`.
+            self.__usage.note_iterated(batches)
 
     def _loader_undo_look(self) -> None:
         """Undo any `next(iter(loader))` from before the training loop, so that it does not count as an epoch."""

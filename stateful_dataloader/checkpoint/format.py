@@ -17,6 +17,7 @@ from __future__ import annotations
 from typing import get_args
 
 from . import records
+from .batch_sizes import Resize
 from .check_batches import CheckBatch, CheckBatches
 from .generators import GLOBAL_NAMES
 from .schema import (
@@ -48,6 +49,7 @@ _CHECKSUMS = ByName(COUNT)
 _SNAPSHOT = OrNone(UserValue(frozen=True))
 _INDICES = OrNone(UserValue(frozen=False))
 _GLOBAL_NAMES = Items(Choice(*sorted(GLOBAL_NAMES)))
+_RESIZES = IfAny(Items(Row(Resize, COUNT)))
 _NESTED_WORKER_STATE = Later(lambda: _WORKER_STATE)
 
 _SIGNATURE = Record(
@@ -99,6 +101,7 @@ _WORKER_STATE: Record = Record(
     progress_mark=COUNT,
     present=IfAny(_SNAPSHOT),
     tallies=IfAny(ByName(Row(Tally, COUNT))),
+    resizes=_RESIZES,
     replaced=NEVER_SAVED,
     epoch_start=NEVER_SAVED,
     problem=NEVER_SAVED,
@@ -120,7 +123,7 @@ _PULL_AGAIN = Record(
     worker=_WORKER_STATE,
     pulled=COUNT,
     draws=Items(GENERATORS),
-    fingerprint=COUNT,
+    fingerprint=OrNone(COUNT),
 )
 
 _SAMPLER_STATE = Record(
@@ -138,6 +141,7 @@ _SAMPLER_STATE = Record(
     undelivered_indices=_INDICES,
     pull_again=IfAny(_PULL_AGAIN),
     check_batches=IfAny(AsText(_CHECK_BATCHES)),
+    signals=IfAny(Items(COUNT)),
     origin=NEVER_SAVED,
 )
 
@@ -158,6 +162,7 @@ _EPOCH_CONFIG = Record(
     shard_count=IfAny(COUNT),
     variant=IfAny(COUNT),
     has_old_read_rules=IfAny(FLAG),
+    resizes=_RESIZES,
 )
 
 _EPOCH_STATE = Record(
@@ -172,6 +177,8 @@ _EPOCH_STATE = Record(
     finished=FLAG,
     prefetched=NEVER_SAVED,
     check_batches=AsText(Items(_CHECK_BATCHES)),
+    left_out=IfAny(COUNT),
+    spare=IfAny(TaskField()),
 )
 
 _SEEDING_NOTES = Record(
@@ -223,4 +230,5 @@ CHECKPOINT = Record(
     early_exit=OrNone(_EARLY_EXIT),
     identity=Record(records.Identity, first=_CHECKSUMS, changed=_CHECKSUMS),
     shard_orders=AsText(Items(Items(COUNT))),
+    batch_size_set=IfAny(COUNT),
 )

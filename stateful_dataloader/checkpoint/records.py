@@ -25,6 +25,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from ..ranks import Rank
+from .batch_sizes import Resizes
 from .check_batches import CheckBatches
 from .frozen import Frozen
 from .generators import States, derive_seed, initial_seed_of
@@ -91,7 +92,9 @@ class PullAgain(NamedTuple):
     worker: WorkerState  # the sampler's state before it yielded the first undelivered index
     pulled: int  # how many samples' indices had been taken from the sampler at that point
     draws: tuple[States, ...]  # the random generators' states before each request for indices from that point on
-    fingerprint: int  # a checksum of the undelivered indices, to verify that the sampler yields the same ones again
+    # A checksum of the undelivered indices, to verify that the sampler yields the same ones again. None if the state
+    # is another rank's, whose indices were others.
+    fingerprint: int | None
 
 
 class SamplerState(NamedTuple):
@@ -123,6 +126,7 @@ class SamplerState(NamedTuple):
     undelivered_indices: Any = None  # what the sampler yielded at the `undelivered` positions
     pull_again: PullAgain | None = None  # saved instead of `undelivered_indices` if those are the user's own objects
     check_batches: CheckBatches | None = None  # indices that it gave earlier, which a resume asks for again
+    signals: tuple[int, ...] = ()  # what the sampler had queued for its latest batches; see `StateAdapter.read_signals`
     # The sampler's state before it yielded the undelivered indices. It is not saved, but used to build `pull_again`.
     origin: Any = None
 
@@ -134,7 +138,7 @@ class EpochConfig(NamedTuple):
     # How many workers the epoch has. A resume with a lower `num_workers` may keep them all, several in one process.
     num_workers: int = 0
     persistent: bool = False
-    batch_size: int | None = None
+    batch_size: int | None = None  # the size that the loader was built with; see `resizes`
     base_seed: int = 0  # as in torch, where each worker is seeded with `base_seed + id`
     shared_seed: int | None = None  # a seed that is the same on all ranks, which a torch DataPipe needs to shuffle
     object_epochs: dict[str, int] = {}  # the epoch set on the dataset, each sampler and each object inside them
@@ -155,6 +159,12 @@ class EpochConfig(NamedTuple):
     # the epoch keeps two rules of those versions: in a ShardedStream's `read`, `get_worker_info()` gives the actual
     # worker and not worker 0 of 1, and the samples of a batch that failed are lost.
     has_old_read_rules: bool = False
+    resizes: Resizes = ()  # the sizes that the script has set on the batch sampler. This alone changes in mid-epoch.
+
+    @property
+    def latest_batch_size(self) -> int | None:
+        """The size of the batches that are asked for from now on."""
+        return self.resizes[-1].size if self.resizes else self.batch_size
 
     @property
     def seed_number(self) -> int:
@@ -182,6 +192,14 @@ class EpochState(NamedTuple):
     # undelivered in `sampler`, so that a resume makes those batches again.
     prefetched: tuple[Any, ...] = ()
     check_batches: tuple[CheckBatches, ...] = ()  # for each worker, the batches that a resume makes again as a check
+    left_out: int = 0  # how many of `batches` were never delivered, because `on_error="skip"` dropped all their samples
+    # Under `on_error="skip"`, `[indices, their offsets]` of the last delivered batch. See `Scheduler._fill_place`.
+    spare: Any = None
+
+    @property
+    def delivered(self) -> int:
+        """The count that the training loop sees: `batches`, without those that were left out."""
+        return self.batches - self.left_out
 
     @property
     def is_before_first_epoch(self) -> bool:
@@ -318,6 +336,7 @@ class Checkpoint(NamedTuple):
     # The order of the shards, if the dataset is another library's stream that shuffled them when it was built. It is
     # saved because, if that shuffle had no seed, a restarted script builds the stream with another order.
     shard_orders: ShardOrders = ()
+    batch_size_set: int = 0  # the batch sampler's size at the save, or 0 if that is the size that it was built with
 
     @property
     def epoch(self) -> int:
@@ -373,6 +392,8 @@ class Destination(NamedTuple):
     # The present state of the objects inside a map-style dataset, such as a vocabulary, if the dataset has no other
     # state. A load on another number of ranks drops their saved state, and warns only if it differs from this.
     parts: Frozen | None
+    # Whether a framework's sampler gives this rank its part of an order that all ranks go through together.
+    shares_one_order: bool
 
     @property
     def is_stream(self) -> bool:

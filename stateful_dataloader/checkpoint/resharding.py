@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from ..errors import ResumeWarning, StateError
 from ..protocols import Sharding, sharding_of
 from . import shards
+from .batch_sizes import as_at_end
 from .frozen import Frozen
 from .generators import GLOBAL_NAMES, States, WorkerGenerators, derive_seed, epoch_seed, is_private
 from .records import Checkpoint, Destination, EarlyExit, EpochState, RngState, SamplerState, Signature, new_workers
@@ -38,6 +39,10 @@ def reshard(checkpoints: Sequence[Checkpoint], loader: Destination) -> Checkpoin
         salt = derive_seed(first.rng.salt, here.rank, here.world_size, first.state.batches)
     state = _with_new_workers(first.state, salt)
     if loader.is_stream and not state.finished:
+        if state.config.batch_size != loader.batch_size:
+            first = first._replace(batch_size_set=0)
+        resizes = as_at_end(state.config.resizes) if state.config.batch_size == loader.batch_size else ()
+        state = state._replace(config=state.config._replace(resizes=resizes))
         state = _reshard_stream(state, ranks, loader)
     elif state.sampler is not None and saved_world_size != here.world_size:
         state = state._replace(sampler=_reshard_order([rank.state.sampler or SamplerState() for rank in ranks], here))
@@ -55,7 +60,8 @@ def rebatch(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
     batch size, that number would cover other samples. So the rank's unread shards and undelivered samples are pooled
     and split among new workers, as when the world size changes.
     """
-    state = checkpoint.state
+    checkpoint = checkpoint._replace(batch_size_set=0)
+    state = checkpoint.state._replace(config=checkpoint.state.config._replace(resizes=()))
     if all(worker.ended for worker in state.workers):
         config = state.config._replace(batch_size=loader.batch_size)
         return checkpoint._replace(state=state._replace(config=config, check_batches=()))

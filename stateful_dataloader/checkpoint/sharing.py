@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ranks import Rank
+from .batch_sizes import as_at_end
 from .check_batches import CheckBatches
 from .records import Checkpoint, Remaining, SamplerState
 from .worker_state import WorkerState
@@ -100,7 +101,7 @@ def repartition(ranks: Sequence[Checkpoint], here: Rank) -> Checkpoint:
     """Return the checkpoint of a `Partitioned` stream for the rank `here`, from those of all the saved ranks."""
     first = next((checkpoint for checkpoint in ranks if not checkpoint.state.finished), ranks[0])
     copies = copies_of(here, first.signature.partitions)
-    config = first.state.config._replace(num_workers=len(copies))
+    config = first.state.config._replace(num_workers=len(copies), resizes=as_at_end(first.state.config.resizes))
     workers = []
     check_batches = []
     for copy in copies:

@@ -15,6 +15,7 @@ from ..errors import StateError
 from ..introspection.probing import has_method
 from .generators import GLOBAL_NAMES, States, checksums_of, elsewhere, is_private
 from .migrate import are_same_shards
+from .other_rank import without_own_indices
 from .records import Checkpoint, Destination, EpochState, Saved, Signature
 from .resharding import has_dataset_state, rebatch, reshard, warn_of_losses
 from .shards import shards_in
@@ -88,6 +89,8 @@ def _for_rank(saved: Saved, loader: Destination) -> Checkpoint:
         return own
     if there.distributed or here.distributed or there.partitions or here.partitions or there.kind != here.kind:
         _check_signature(there, here)
+    if loader.shares_one_order and there.world_size == here.world_size:
+        return _in_step_with(saved.checkpoints[0], loader)
     has_every_rank = saved.merged or there.world_size == 1
     if has_every_rank and not (here.distributed or here.partitions):
         raise StateError(
@@ -117,6 +120,26 @@ def _own_checkpoint(saved: Saved, loader: Destination) -> Checkpoint | None:
         if there.world_size == world_size and (saved.merged or there.rank == rank):
             return saved.checkpoints[rank % len(saved.checkpoints)]
     return None
+
+
+def _in_step_with(checkpoint: Checkpoint, loader: Destination) -> Checkpoint:
+    """Return another rank's checkpoint for use on this rank, if a framework's sampler moves all ranks together."""
+    _check_signature(checkpoint.signature, loader.signature)
+    if has_dataset_state(checkpoint.state, loader.parts):
+        raise StateError(
+            f"the state is from rank {checkpoint.signature.rank}, and holds the state of that rank's dataset. "
+            "Save on every rank, and load each rank's own state"
+        )
+    checkpoint = without_own_indices(checkpoint)
+    if loader.signature.seed is not None:
+        return checkpoint
+    # The framework keeps a sampler's generator equal on all ranks, so only the loader's own can set them apart.
+    if _was_seeded_alike(checkpoint, loader._replace(generators=tuple({"generator"} & {*loader.generators}))):
+        return _adapt_to_this_rank(checkpoint, loader)
+    generators = checkpoint.rng.generators
+    adapted = reshard([checkpoint], loader)
+    of_sampler = {name: state for name, state in generators.items() if name.startswith("sampler")}
+    return adapted._replace(rng=adapted.rng._replace(generators=adapted.rng.generators | of_sampler))
 
 
 def _stands_for_all_ranks(checkpoint: Checkpoint, loader: Destination) -> bool:

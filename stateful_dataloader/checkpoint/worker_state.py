@@ -22,6 +22,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from .batch_sizes import Resizes, with_resize
 from .fingerprint import chain
 from .frozen import Delta, Frozen, patch
 from .generators import States
@@ -73,9 +74,11 @@ class WorkerState(NamedTuple):
     draws: list[States] | None = None
     progress_mark: int = 0  # A ShardedStream iterator's exact progress. Unlike the snapshot, it is always up to date.
     # The dataset's state at the save, if it could not replace the snapshot. It has any changes that the training script
-    # made to the dataset, which a replay would miss.
+    # made to the dataset, which a replay would miss. If a stream has ended and no later epoch continues from it, this
+    # is its last state, which only `dataset_states` reads.
     present: Frozen | None = None
     tallies: Tallies = {}  # A mixture's counts for each source. Unlike the snapshot, they are always up to date.
+    resizes: Resizes = ()  # for a stream whose batch size the script has set: the sizes of this worker's steps
 
     # Never saved:
     replaced: WorkerState | None = None  # the previous snapshot and its steps, which may become `previous_epoch_tail`
@@ -141,6 +144,7 @@ class Snapshot(NamedTuple):
     unsaved: dict[str, int] | None = None  # checksums of the generators that the stream's own state leaves out
     # The batches in which the dataset created a generator or a stateful object. In mid-epoch, sent only if one is new.
     first_uses: Any = None
+    last_state: Frozen | None = None  # the state of a stream that has ended, if no later epoch continues from it
 
 
 class StateUpdate(NamedTuple):
@@ -175,6 +179,13 @@ def after_step(state: WorkerState, update: StateUpdate, task: list[Any] | None =
     return state._replace(tallies=update.tallies) if update.tallies else state
 
 
+def with_step_size(state: WorkerState, size: int) -> WorkerState:
+    """Return `state` with a record that the stream's next batch has `size` samples."""
+    if state.resizes and state.resizes[-1].size == size:
+        return state
+    return state._replace(resizes=with_resize(state.resizes, state.steps, size))
+
+
 def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, first_uses: Any = None) -> WorkerState:
     """Return `state` with a new snapshot that was taken between two batches, so that nothing is left to replay."""
     return WorkerState(
@@ -189,6 +200,7 @@ def with_snapshot(state: WorkerState, user_state: Frozen, generators: States, fi
         generators_at_iter=_generators_at_iter(state),
         progress_mark=state.progress_mark,
         tallies=state.tallies,
+        resizes=state.resizes,
         replaced=state._replace(replaced=None) if state.steps_to_replay else state.replaced,
     )
 
@@ -226,6 +238,7 @@ def to_replay(worker: WorkerState) -> WorkerState:
         fingerprint=None,  # The saved fingerprint covers only the batches after the snapshot.
         progress_mark=worker.progress_mark,
         tallies=worker.tallies,
+        resizes=worker.resizes,
     )
 
 
@@ -280,6 +293,7 @@ def _apply_step(state: WorkerState, update: StateUpdate, task: list[Any] | None)
         mid_epoch=True,
         generators_at_iter=_generators_at_iter(state) if is_stream else state.generators_at_iter,
         progress_mark=update.progress_mark,
+        resizes=state.resizes,
         proof=proof,
         first_uses=snapshot.first_uses or state.first_uses,
         replaced=stepped if update.keeps_tail else None,
@@ -366,6 +380,7 @@ def _at_end(state: WorkerState, update: StateUpdate, stepped: WorkerState | None
         after_end=True,
         steps=state.steps + 1,
         progress_mark=update.progress_mark,
+        present=update.snapshot.last_state,
         problem=update.problem or earlier_problem,
     )
 

@@ -1,16 +1,28 @@
-"""Support for other libraries' datasets and checkpoints, with one file for each library.
+"""Support for other libraries, with one file for each. Only these files and `integrations/` name a library.
+
+Adapters, for a library's datasets and samplers:
 
     hugging_face.py   streams of Hugging Face's `datasets`
     webdataset.py     webdataset's pipelines
     litdata.py        litdata's `StreamingDataset`
+    mosaic.py         MosaicML's `StreamingDataset`
+    library.py        `LibraryAdapter`, the base class of those four
     datapipes.py      torch's DataPipes
-    library.py        `LibraryAdapter`, the base class of the first three adapters
-    accelerate.py     warnings for a plain `accelerator.prepare(loader)`
-    torchdata/        loading the checkpoints of torchdata's `StatefulDataLoader`
+    ultralytics.py    the recent images of which Ultralytics makes its mosaics
+
+Hosts, for a library that wraps or replaces the loader itself. The first three have an adapter too:
+
+    accelerate/       a plain `accelerator.prepare(loader)`, and `use_stateful_dataloader=True`
+    fabric.py         Lightning Fabric's count of epochs
+    opacus.py         the signals that `BatchMemoryManager` queues
+    ray.py            Ray Train's `prepare_data_loader`
+    speechbrain.py    SpeechBrain's own checkpoints
+    host.py           `Host`, their base class; `callers.py` finds their wrappers. List a new one in `HOSTS` below.
+
+`torchdata/` loads the checkpoints of torchdata's `StatefulDataLoader`.
 
 A library needs an adapter only if its streams do not resume exactly as they are. Generators in attributes, such as a
-`random.Random`, are saved without one. An adapter cannot give state to a map-style dataset: that takes a
-`state_dict()`, on a subclass if need be. To add an adapter:
+`random.Random`, are saved without one. To add an adapter:
 
 1. Write `compat/<library>.py`. For a library of streams, subclass `LibraryAdapter`, which finds the library's objects
    inside a user's dataset. Otherwise subclass `StateAdapter`. Do not import the library, which may not be installed.
@@ -35,13 +47,24 @@ For example, say that the streams of a library `acme` count their epochs in an a
             return None
 """
 
+from .accelerate import AccelerateAdapter, AccelerateHost
 from .datapipes import DataPipesAdapter
+from .fabric import FabricAdapter, FabricHost
 from .hugging_face import HuggingFaceAdapter
 from .litdata import LitDataAdapter
+from .mosaic import MosaicAdapter
+from .opacus import OpacusAdapter, OpacusHost
+from .ray import RayHost
+from .speechbrain import SpeechBrainHost
+from .ultralytics import UltralyticsAdapter
 from .webdataset import WebDatasetAdapter
 
 # The order matters: if a hook such as `why_replayed` returns something on two adapters, the earlier one's is used.
-ADAPTERS = (WebDatasetAdapter, LitDataAdapter, HuggingFaceAdapter, DataPipesAdapter)
+ADAPTERS = (
+    *(WebDatasetAdapter, MosaicAdapter, LitDataAdapter, HuggingFaceAdapter, DataPipesAdapter),
+    *(UltralyticsAdapter, OpacusAdapter, AccelerateAdapter, FabricAdapter),
+)
+HOSTS = (AccelerateHost, FabricHost, OpacusHost, RayHost, SpeechBrainHost)
 RANK_READERS = tuple(adapter.rank_of for adapter in ADAPTERS)
 
-__all__ = ["ADAPTERS", "RANK_READERS"]
+__all__ = ["ADAPTERS", "HOSTS", "RANK_READERS"]

@@ -24,6 +24,8 @@ class LibraryAdapter(StateAdapter):
 
     package: ClassVar[str]  # the name under which the library is imported
     epoch_attribute: ClassVar[str]  # the attribute in which the library's objects count their epochs
+    # If they advance that attribute themselves with each pass: its value before the first. Otherwise None.
+    first_count: ClassVar[int | None] = None
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
@@ -51,6 +53,20 @@ class LibraryAdapter(StateAdapter):
     def write_epochs(self, epochs: dict[str, int]) -> None:
         for path in epochs.keys() & self._objects.keys():
             self._write_epoch(self._objects[path], epochs[path])
+
+    def align_epochs(self, number: int, is_new_copy: bool, was_set: bool) -> None:
+        # Never lower a count. A stream that repeats itself within an epoch is ahead of the loader, and setting it back
+        # would give an order that it has given before.
+        for path, part in self._objects.items() if self.first_count is not None else ():
+            count = getattr(part, self.epoch_attribute, None)
+            if type(count) is int and not (was_set and hasattr(part, "set_epoch")):
+                wanted = self._count_in_epoch_0(path, is_new_copy) + number
+                if count < wanted:
+                    self._write_epoch(part, wanted)
+
+    def _count_in_epoch_0(self, path: str, is_new_copy: bool) -> int:
+        assert self.first_count is not None
+        return self.first_count
 
     def _belongs_to_library(self, value: object) -> bool:
         """Whether the class of `value`, or one of its base classes, is defined in the library."""

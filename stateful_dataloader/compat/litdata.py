@@ -20,6 +20,7 @@ class LitDataAdapter(LibraryAdapter):
 
     package = "litdata"
     epoch_attribute = "current_epoch"
+    first_count = 1
 
     def why_split_by_rank(self) -> str | None:
         is_split = any(hasattr(part, "distributed_env") for part in self._objects.values())

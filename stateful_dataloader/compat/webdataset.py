@@ -25,6 +25,11 @@ class WebDatasetAdapter(LibraryAdapter):
 
     package = "webdataset"
     epoch_attribute = "epoch"
+    first_count = -1
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(target)
+        self._as_copied = self.read_epochs()
 
     def why_unrepeatable(self) -> str | None:
         for stage in self._objects.values():
@@ -41,6 +46,10 @@ class WebDatasetAdapter(LibraryAdapter):
 
     def replay_remedies(self) -> str | None:
         return _SEEDS if self._objects else None
+
+    def _count_in_epoch_0(self, path: str, is_new_copy: bool) -> int:
+        # A stage can be built with any count, as by `detshuffle(epoch=10)`. A new copy still has that count.
+        return self._as_copied.get(path, -1) if is_new_copy else -1
 
 
 def _is_unseeded_shuffle(stage: Any) -> bool:

@@ -13,9 +13,10 @@ fits. In that case, add a hook to `StateAdapter` with a default that changes not
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 from ..checkpoint.records import ShardOrders
 from ..ranks import Rank
@@ -77,6 +78,39 @@ class StateAdapter:
     def write_epochs(self, epochs: dict[str, int]) -> None:
         """Restore the counters from `read_epochs`. Ignore unknown paths in `epochs`: they are other adapters'."""
 
+    def align_epochs(self, number: int, is_new_copy: bool, was_set: bool) -> None:
+        """Have a stream that counts its own epochs read the loader's epoch `number` at its next `iter()`.
+
+        `is_new_copy` says that the target was copied for this epoch from a dataset that is never iterated.
+        `was_set` says that the script has called `set_epoch` for this epoch, on the objects that have that method.
+        """
+
+    def has_hidden_state(self) -> bool:
+        """Whether the target is a map-style dataset whose samples depend on earlier ones, and has no `state_dict()`."""
+        return False
+
+    def read_hidden_state(self) -> dict[str, Any]:
+        """If `has_hidden_state`, return that state as plain data."""
+        return {}
+
+    def write_hidden_state(self, state: dict[str, Any]) -> None:
+        """Restore the result of `read_hidden_state`."""
+
+    def read_signals(self) -> tuple[int, ...] | None:
+        """If the target is a batch sampler that queues a signal for the trainer with each batch, return that queue.
+
+        The engine may iterate a sampler for batches that it never delivers, as in a replay. It then sets the queue to
+        the signals of the batches that are still to come, with `write_signals`.
+        """
+        return None
+
+    def write_signals(self, signals: tuple[int, ...]) -> None:
+        """Replace the queue that `read_signals` reads."""
+
+    def why_save_is_inexact(self) -> str | None:
+        """If the library is at a point that no checkpoint can go on from, return a warning that says so."""
+        return None
+
     def read_shard_orders(self) -> ShardOrders:
         """Return the order of each list of shards that the library shuffled as it built the target.
 
@@ -93,6 +127,17 @@ class StateAdapter:
     def rank_of(value: object) -> Rank | None:
         """If `value` is a stream or sampler of the library's that reads one rank's share, return that rank."""
         return None
+
+    def shares_one_order(self) -> bool:
+        """Whether the target is a sampler that goes through one order on all ranks, and yields this rank's part."""
+        return False
+
+    def starts_together(self) -> bool:
+        """Whether the target is a stream whose copies in all workers wait for each other at their first item.
+
+        No worker can then read it alone, as for a check or after another's death.
+        """
+        return False
 
     def splits_by_worker(self) -> bool:
         """Whether the target is a stream of the library's that takes a worker's share by `get_worker_info()`."""
@@ -152,15 +197,23 @@ class AllAdapters(StateAdapter):
     """Every library's adapter for one target, behind the hooks of `StateAdapter`.
 
     A hook goes to each adapter in turn, until one gives a true or non-empty answer. So a question gets the first answer
-    that is not the default, and an event reaches them all. The two hooks below combine the answers instead.
+    that is not the default, and an event reaches them all. The hooks below combine the answers instead.
     """
 
     def __init__(self, target: Any, kinds: AdapterTypes) -> None:
         self._adapters = [kind(target) for kind in kinds]
+        self._overriding = _overriding(*cast("Sequence[Hashable]", kinds))
 
     def read_epochs(self) -> dict[str, int]:
         """Return all the adapters' counters together, since one target may hold streams of several libraries."""
-        return {path: epoch for adapter in self._adapters for path, epoch in adapter.read_epochs().items()}
+        epochs: dict[str, int] = {}
+        for number in self._overriding["read_epochs"]:
+            epochs |= self._adapters[number].read_epochs()
+        return epochs
+
+    def read_signals(self) -> tuple[int, ...] | None:
+        """Return the first answer that is not None. An empty queue is an answer."""
+        return next((queue for adapter in self._adapters if (queue := adapter.read_signals()) is not None), None)
 
     def agree_on_seed(self, seed: int) -> int:
         """Pass the seed through each adapter in turn."""
@@ -169,13 +222,20 @@ class AllAdapters(StateAdapter):
         return seed
 
 
+@functools.cache
+def _overriding(*kinds: Any) -> dict[str, list[int]]:
+    """For each hook, return the places in `kinds` of the adapters that override it. Some hooks run for every batch."""
+    hooks = {name: default for name, default in vars(StateAdapter).items() if inspect.isfunction(default)}
+    return {name: [at for at, kind in enumerate(kinds) if getattr(kind, name) is not hooks[name]] for name in hooks}
+
+
 def _forwarding(default: Callable[..., Any]) -> Callable[..., Any]:
     """Return the method of `AllAdapters` for the hook whose default implementation is `default`."""
     name = default.__name__
 
     def hook(self: AllAdapters, *arguments: Any) -> Any:
-        for adapter in self._adapters:
-            if answer := getattr(adapter, name)(*arguments):
+        for number in self._overriding[name]:
+            if answer := getattr(self._adapters[number], name)(*arguments):
                 return answer
         return default(self, *arguments)
 

@@ -79,7 +79,11 @@ class Start(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A request to make one batch. For an iterable dataset, only `worker` is set."""
+    """A request to make one batch.
+
+    For an iterable dataset, only `worker` is set, unless the script has changed the batch size. Then `places` is
+    `range(size)`.
+    """
 
     worker: int
     indices: Any = None  # what the sampler gave for this batch

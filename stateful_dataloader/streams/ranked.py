@@ -42,7 +42,7 @@ T_co = TypeVar("T_co", covariant=True)
 _RANK_LOOKUPS = ({"get_rank", "get_world_size"}, {"RANK", "WORLD_SIZE"})
 # The code of these packages is not searched for the words in `_RANK_LOOKUPS`.
 _KNOWN_PACKAGES = ("torch", "datasets", "webdataset", __name__.partition(".")[0])
-_SPLITTING_LIBRARIES = ("datasets", "litdata", "webdataset")
+_SPLITTING_LIBRARIES = ("datasets", "litdata", "streaming", "webdataset")
 # The types to look through to get from an iterator to the stream that it loops over. A generator keeps its variables
 # in a frame, and `map` keeps its iterators in a tuple.
 _LEADS_TO_STREAMS = (IterableDataset, Iterator, FrameType, tuple)

@@ -26,6 +26,7 @@ An epoch at work
     starter.py         a new epoch's configuration, and torch's random draws for it
     user_objects.py    the dataset and the sampler in this process
     prefetcher.py      pulls indices from the sampler ahead of the trainer
+    resizing.py        follows a batch size that the script sets on the batch sampler
     worker_group.py    the workers on their pool, with the latest state of each
     staging_thread.py  pins or moves the next batch while the trainer computes
 Saving

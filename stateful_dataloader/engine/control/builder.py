@@ -13,6 +13,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...checkpoint.batch_sizes import size_at
 from ...checkpoint.check_batches import CheckBatches
 from ...checkpoint.generators import derive_seed, epoch_seed
 from ...checkpoint.records import EpochConfig, EpochState, SamplerState, new_workers
@@ -23,7 +24,7 @@ from ...introspection.probing import has_method
 from ...protocols import is_ours_or_torchs
 from ...transport.staging import Stager, Streams
 from ..messages import Check, EpochStart
-from ..order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of
+from ..order import IteratedReader, SamplerReader, SeekableReader, ShardedReader, batching_of, torchs_batch_sampler
 from ..pools import Cancellation, InlinePool, Pool, Supervisor, ThreadPool, TimedOut, Where, start_processes
 from ..rng.main import MainRng
 from ..settings import Settings
@@ -37,7 +38,7 @@ from ..user_state.search import InheritedSearch
 from ..worker import Worker, WorkerConfig, WorkerFactory, make_local_worker
 from ..worker.batch_maker import BatchMaker
 from .scheduler import Scheduler
-from .signature import outer_rank
+from .signature import has_equal_shares, outer_rank
 from .user_objects import UserObjects
 from .worker_group import DuplicateDraws, WorkerGroup, WorkerStates
 
@@ -92,8 +93,6 @@ class EpochBuilder:
             epochs.impose(state.config.object_epochs)
         # A torchdata state lacks the dataset's and samplers' epoch numbers, so use those that the script has set.
         config = state.config._replace(object_epochs=epochs.read())
-        if not self.settings.is_stream:
-            config = config._replace(batch_size=batching_of(self.settings).size)
         # A checkpoint leaves out any of the dataset's generators that had not changed since the epoch began, so fill
         # those in from the live dataset.
         if config.num_workers:
@@ -138,6 +137,8 @@ class EpochBuilder:
         if settings.is_stream:
             return None
         batching = batching_of(settings)
+        if config.batch_size and torchs_batch_sampler(settings) is not None:
+            batching.size = size_at(config.resizes, 0, config.batch_size)
         state = state or SamplerState()
         epoch = self.epoch_start(config)
         if batching.seekable is not None:
@@ -166,7 +167,7 @@ class EpochBuilder:
         supervisor = Supervisor(
             pool,
             count,
-            settings.max_worker_restarts,
+            0 if self.objects.dataset.adapters.starts_together() else settings.max_worker_restarts,
             journal=states,
             on_restart=self.meter.count_restart,
             stall_timeout=settings.stall_timeout,
@@ -242,8 +243,12 @@ class EpochBuilder:
             has_state = self.objects.dataset.has_state()
             is_inline = workers.pool.is_inline
             is_dispatched = settings.max_workers is not None and self._shares_work(state.config)
-            policy = PrefetchPolicy(settings, len(state.workers), is_inline, has_state, is_dispatched)
-            scheduler = Scheduler(settings, state, reader, workers, epoch, remake, stager, self.meter, policy)
+            # If the script is changing the batch size, batches that were made further ahead would have to be undone.
+            paced = settings._replace(may_prefetch_more=False) if state.config.resizes else settings
+            policy = PrefetchPolicy(paced, len(state.workers), is_inline, has_state, is_dispatched)
+            scheduler = Scheduler(
+                settings, state, reader, workers, epoch, remake, stager, self.meter, policy, self._needs_every_batch
+            )
             workers.start(state.workers, epoch, warm, checks)
             if not (skip and reader):  # Prefetching would load samples that are to be skipped.
                 scheduler.prefetch()
@@ -258,6 +263,9 @@ class EpochBuilder:
             workers.close()
             raise
         return scheduler
+
+    def _needs_every_batch(self) -> bool:
+        return self.objects.length_is_relied_on or has_equal_shares(self.settings, self.objects)
 
     def _must_await_start(self, state: EpochState, workers: WorkerGroup, warm: bool) -> bool:
         """Whether `iter()` must wait until `workers` have started. `warm` means that they are not newly created."""

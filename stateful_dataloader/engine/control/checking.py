@@ -35,6 +35,9 @@ def check_between_epochs(checkpoint: Checkpoint, builder: EpochBuilder) -> None:
     config = state.config
     if state.is_before_first_epoch or not settings.checks_itself:
         return
+    if objects.dataset.adapters.starts_together():
+        logger.warning("This resume is not checked, because no worker can read this stream alone.")
+        return
     saved = state.workers[0].user_state if state.workers else None
     finished = FinishedEpoch(config.workers_carry_over, saved, _may_lack_set_epoch(checkpoint, objects))
     check_batches = for_next_epoch(state.check_batches, config.workers_carry_over)

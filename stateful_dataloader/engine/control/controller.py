@@ -32,9 +32,11 @@ from .bookmarks import Bookmark
 from .epoch import Epoch, LoopRole
 from .following import Opening, Scope
 from .lifecycle import IteratorId
+from .loaded import LoadedCheckpoint
 from .manager import EpochManager
 from .progress import samples_left
 from .saving import foreseen_failures, require_snapshots
+from .signature import signature_of
 from .starter import EpochStarter
 
 _NOT_THE_NEWEST = (
@@ -111,6 +113,13 @@ class Controller:
         """Return what `iter(loader)` would do now, such as begin the next epoch or repeat the last. Nothing changes."""
         return following.opening(self.manager.described_epoch.facts, self._scope())
 
+    def loaded_for_next_iterator(self) -> LoadedCheckpoint | None:
+        """Return the loaded checkpoint that `iter(loader)` goes on from, also if it first has to undo a look."""
+        if self.manager.is_loaded:
+            return self.manager.loaded
+        is_look = self._free_looks > 0 and self.manager.current.facts.may_be_a_look
+        return self.bookmark.loaded if self.bookmark and is_look else None
+
     # What the training script asks for:
 
     def set_epoch(self, epoch: int) -> None:
@@ -163,6 +172,19 @@ class Controller:
                 self._unsaved_passes = set()
         if skip_finished_epoch and manager.loaded is not None and manager.loaded.may_be_used_up:
             resuming.pass_over_if_empty(manager, settings, self._role())
+
+    def cancel_load(self, settings: Settings) -> None:
+        """Go back to the state from before the last load, which no iterator has used. A later `set_epoch` stays."""
+        manager = self.manager
+        replaced = manager.loaded and manager.loaded.replaced
+        if replaced is None:
+            raise StateError(
+                "this load cannot be cancelled, because the loader was inside an epoch before it. Build a new loader"
+            )
+        status, epoch = manager.status, manager.epoch_number
+        self.load(settings, replaced._replace(signature=signature_of(settings)))
+        if status.pending_set_epoch is not None or status.named_loaded_epoch:
+            self.set_epoch(epoch if status.named_loaded_epoch else status.next_epoch)
 
     def checkpoint_to_save(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
         """Return the checkpoint for `state_dict()`. Raise or warn if a resume from it is known to go wrong."""

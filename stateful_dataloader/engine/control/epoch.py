@@ -28,12 +28,13 @@ from ...checkpoint.generators import States
 from ...checkpoint.records import Checkpoint, EpochState
 from ...errors import logger
 from ...protocols import is_stateful
-from ..order import Batching, IteratedReader
+from ..order import Batching, IteratedReader, torchs_batch_sampler
 from .builder import EpochBuilder
 from .early_batch import EarlyBatch
 from .following import Pass
 from .history import History, TrainerChanges
 from .lifecycle import EpochStatus, IteratorId, Phase
+from .resizing import resized
 from .restoring import is_restored_late, verify_identity
 from .scheduler import Delivery, FetchError, Scheduler
 from .worker_group import WorkerGroup
@@ -129,6 +130,8 @@ class Epoch(Iterator[Any]):
         self._scheduler: Scheduler | None = None
         # How the sampler's indices are grouped into batches. `put_back` needs this even after the scheduler is gone.
         self._batching: Batching | None = None
+        self._batch_sampler = torchs_batch_sampler(self.settings)
+        self._known_size = status.state.config.latest_batch_size  # its `batch_size` at the last fetch
         self._runs_users_code = True  # Its dataset or its sampler runs in the trainer's process.
         self._last_delivery: float | None = None
 
@@ -140,6 +143,7 @@ class Epoch(Iterator[Any]):
     def begin_aside(self, scheduler: Scheduler) -> None:
         """Run as an extra iterator, such as an evaluation's, whose position `state_dict()` never saves."""
         self.status = self.first_status = EpochStatus(Phase.READY, scheduler.state())
+        self._known_size = scheduler.config.latest_batch_size
         self.is_aside = True
         self.is_followed = self._may_be_undone = False
         self._adopt(scheduler)
@@ -211,7 +215,11 @@ class Epoch(Iterator[Any]):
         status = self.status
         if scheduler is None or status.skip or not (status.can_keep_scheduler and self.given and self.is_followed):
             return None
-        if scheduler.has_lost_workers or not self._early.is_safe(scheduler, self._runs_users_code):
+        if (
+            self._is_resized()
+            or scheduler.has_lost_workers
+            or not self._early.is_safe(scheduler, self._runs_users_code)
+        ):
             return None
         with self.rng.kept():
             self.rng.take_up_seeding(is_new_epoch=False)
@@ -435,6 +443,8 @@ class Epoch(Iterator[Any]):
         """Get the next batch, error or end. Use a peeked one if it is still right, and make a scheduler if needed."""
         scheduler = self._scheduler
         is_sound = before.can_keep_scheduler
+        if self._is_resized():
+            is_sound &= self._resize()
         if self.is_ahead:
             peeked = self._early.pop()
             self.is_ahead = False
@@ -452,6 +462,18 @@ class Epoch(Iterator[Any]):
         if not before.fetches and self._has_read_nothing():
             scheduler.set_object_epochs(self._object_epochs.note())
         return scheduler, self._skip_and_fetch(scheduler) if self.status.skip else scheduler.next()
+
+    def _is_resized(self) -> bool:
+        return self._batch_sampler is not None and self._batch_sampler.batch_size != self._known_size
+
+    def _resize(self) -> bool:
+        """Record the batch size that the script has set. Return False if the prefetched batches cannot be used."""
+        is_in_time = True
+        if config := resized(self.status.state, self.settings):
+            self.status = self.status._replace(state=self.status.state._replace(config=config))
+            is_in_time = self._scheduler is not None and self._scheduler.resize(config) and not self.is_ahead
+        self._known_size = self._batch_sampler.batch_size
+        return is_in_time
 
     def _close_scheduler(self) -> None:
         scheduler = self._scheduler

@@ -95,5 +95,5 @@ class TrainerChanges:
 
 
 def batches_of(status: EpochStatus) -> int:
-    """Return the epoch's count of batches, including those that a pending `loader.skip()` will pass over."""
-    return status.state.batches + status.skip
+    """Return the epoch's count of delivered batches, and of those that `loader.skip()` has passed or will pass over."""
+    return status.state.delivered + status.skip

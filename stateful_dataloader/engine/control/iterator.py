@@ -90,6 +90,14 @@ class LoaderIterator(Iterator[Any]):
     def __len__(self) -> int:
         return len(self._settings.index_sampler)
 
+    @property
+    def _num_yielded(self) -> int:
+        """The batches done in this iterator's epoch, with any from before a resume. torch's has this name."""
+        epoch = self._epoch or self._opened
+        if epoch is not None:
+            return epoch.status.state.batches
+        return self._manager.current.status.state.batches if self._manager.resumes_in_mid_epoch else 0
+
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("a loader's iterator cannot be pickled; save loader.state_dict() instead")
 

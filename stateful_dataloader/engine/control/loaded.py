@@ -39,6 +39,7 @@ class LoadedCheckpoint(NamedTuple):
     # hold the effect of the saved run's `set_epoch`, so a repeat of that call must not change them.
     is_fresh: bool = False
     is_empty: bool | None = None  # whether a trial fetch has found no batch left, or None if none was made
+    replaced: Checkpoint | None = None  # the loader's state just before the load, if that was between two epochs
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: Settings, knows_its_epoch: bool) -> LoadedCheckpoint:

@@ -32,6 +32,7 @@ from .history import batches_of
 from .lifecycle import EpochStatus, IteratorId, LoaderStatus, Phase
 from .loaded import LoadedCheckpoint, SinceLoad, with_last_step
 from .passes import Passes
+from .resizing import size_now
 from .saving import (
     checkpoint_in_the_past,
     early_exit_at,
@@ -209,7 +210,9 @@ class EpochManager:
                 checkpoint = checkpoint_in_the_past(checkpoint, past, epoch, settings, self.objects)
             if self._signature is None or checkpoint.state.finished:  # The dataset may grow between epochs.
                 self._signature = signature_of(settings)
+            size = size_now(settings)
             return checkpoint._replace(
+                batch_size_set=0 if size is None or size == self.objects.built_batch_size else size,
                 signature=self._signature,
                 identity=self.objects.identity.saved(),
                 shard_orders=self.objects.dataset.adapters.read_shard_orders(),

@@ -199,6 +199,9 @@ def _from_twin(loader: Peeking, copies: dict[int, Any], read: Read) -> Any:
     manager = loader.controller.manager
     # After the block, restore what the throwaway loader shares with the original: generators in closures, classes and
     # modules, and the epoch numbers of any dataset or sampler that was not copied.
+    # A library's stream may keep its count of epochs in shared memory, which its copy shares too.
+    adapters = manager.objects.dataset.adapters
+    counters = adapters.read_epochs()
     with manager.rng.kept(), GlobalGenerators().kept(), manager.objects.epochs.kept():
         twin = loader.make_twin(copies)
         try:
@@ -206,6 +209,8 @@ def _from_twin(loader: Peeking, copies: dict[int, Any], read: Read) -> Any:
             return read(loader, twin)
         finally:
             twin.controller.manager.close(kills=False)
+            if adapters.read_epochs() != counters:
+                adapters.write_epochs(counters)
 
 
 def _bring_to_next_batch(loader: Peeking, twin: Twin) -> None:

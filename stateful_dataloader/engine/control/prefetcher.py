@@ -10,8 +10,9 @@ import math
 from collections.abc import Sequence
 from time import perf_counter
 
+from ...checkpoint.batch_sizes import size_at
 from ...checkpoint.check_batches import next_check_batch
-from ...checkpoint.records import new_record
+from ...checkpoint.records import EpochConfig, EpochState, new_record
 from ..messages import Reply, Task
 from ..order import SamplerReader
 from ..tuning.elastic import Dispatcher
@@ -22,11 +23,11 @@ from .worker_group import WorkerGroup
 class IndexPrefetcher:
     """Holds the *tasks*, or requests for one batch each, whose indices are taken from the sampler but not delivered."""
 
-    def __init__(
-        self, reader: SamplerReader, policy: PrefetchPolicy, workers: WorkerGroup, turn: int, batches: int
-    ) -> None:
+    def __init__(self, reader: SamplerReader, policy: PrefetchPolicy, workers: WorkerGroup, state: EpochState) -> None:
+        turn = state.turn
+        self._config = state.config
         self.tasks: list[Task] = []  # in the sampler's order
-        self._pulled = batches  # batches pulled in this epoch, including those delivered or skipped
+        self._pulled = state.batches  # batches pulled in this epoch, including those delivered or skipped
         self.usual = policy.depth * policy.workers  # how many tasks torch would have in flight
         self.dispatcher: Dispatcher | None = None  # set under `max_workers`, where a task goes to any free worker
         self._next_check_batch = 0 if policy.keeps_check_batches else math.inf
@@ -118,9 +119,26 @@ class IndexPrefetcher:
 
     def skip_unpulled(self, batches: int) -> tuple[int, int]:
         """Skip the sampler's next `batches` batches. Return how many batches and samples were in fact skipped."""
-        skipped, samples = self._reader.skip(batches)
-        self._pulled += skipped
-        return skipped, samples
+        start, stop = self._pulled, self._pulled + batches
+        samples = 0
+        for end in (*(first for first, _ in self._config.resizes if start < first < stop), stop):
+            self._set_size()
+            skipped, more = self._reader.skip(end - self._pulled)
+            self._pulled += skipped
+            samples += more
+        return self._pulled - start, samples
+
+    def resize(self, config: EpochConfig) -> bool:
+        """Go by the batch sizes in `config`. Return False if a task has already been pulled with another size."""
+        self._config = config
+        return self._pulled <= config.resizes[-1].first
+
+    def upcoming(self, offset: int) -> Task | None:
+        """Return the task `offset` places after the next to be delivered, pulling it if need be. None past the end."""
+        while len(self.tasks) <= offset:
+            if not self._pull(self._next_turn):
+                return None
+        return self.tasks[offset]
 
     def forget_tasks(self) -> None:
         self.tasks = []
@@ -170,6 +188,11 @@ class IndexPrefetcher:
         if self.dispatcher is not None:
             self.dispatcher.set_depth(self._depth)
 
+    def _set_size(self) -> None:
+        """Have the reader give the next batch the size that the script has set for it, if any."""
+        if resizes := self._config.resizes:
+            self._reader.batching.size = size_at(resizes, self._pulled, self._config.batch_size or 1)
+
     def _pull_timed(self, worker: int) -> Task | None:
         started = perf_counter()
         task = self._reader.pull(worker)
@@ -183,6 +206,8 @@ class IndexPrefetcher:
         """Send the sampler's next batch of indices to `worker`. Return False if there is none."""
         if self._sampler_error is not None:
             return False
+        if self._config.resizes:
+            self._set_size()
         try:
             task = self._reader.pull(worker) if self._is_seekable else self._pull_timed(worker)
         except Exception as error:

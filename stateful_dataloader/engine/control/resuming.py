@@ -19,6 +19,7 @@ from typing import NamedTuple
 from ...checkpoint.cuda_generator import CUDA, SHARED_WITH_MODEL
 from ...checkpoint.records import Checkpoint, EpochConfig, EpochState, SamplerState
 from ..settings import Settings
+from . import resizing
 from .checking import check_between_epochs, log_if_sources_have_moved
 from .epoch import NO_ROLE, Epoch, IfEmpty, LoopRole
 from .lifecycle import LoaderStatus, Phase
@@ -66,15 +67,18 @@ def load(
     is_unused = manager.current.status.state.is_before_first_epoch
     chosen_epochs = manager.objects.epochs.changed_by_user() if is_unused else {}
     rng = manager.rng.fork()
-    loaded = LoadedCheckpoint.of(checkpoint, settings, knows_its_epoch)
     is_users = state_dict is not None
+    built_size = manager.objects.built_batch_size
+    as_saved, checkpoint = checkpoint, resizing.for_this_loader(checkpoint, settings, built_size)
+    loaded = LoadedCheckpoint.of(checkpoint, settings, knows_its_epoch)
     loaded = loaded._replace(awaits_check=is_users and not loaded.is_used_up, is_fresh=is_users)
     epoch = manager.make_loaded_epoch(checkpoint, settings, rng)
     pinned_before = manager.status.pinned_checkpoint
     verifies_now = is_users and not is_restored_late(checkpoint.state, epoch.builder)
     try:
         if pinned_before is None:
-            manager.pin_checkpoint(settings)
+            before = manager.pin_checkpoint(settings)
+            loaded = loaded._replace(replaced=before if is_users and before.state.finished else None)
         manager.warn.forget()
         if is_users:
             log_if_sources_have_moved(checkpoint.state, manager.objects)
@@ -86,6 +90,8 @@ def load(
             restore_objects(checkpoint, chosen_epochs, manager.builder(settings))
         if is_users and loaded.is_used_up:
             check_between_epochs(checkpoint, manager.builder(settings))
+        if is_users:
+            resizing.restore_size(as_saved, settings, built_size, is_unused)
         rng.load(checkpoint.rng, state_dict)
         manager.objects.identity.take_up(checkpoint.identity)
         manager.objects.poll()

@@ -187,6 +187,8 @@ def foreseen_failures(checkpoint: Checkpoint, settings: Settings, objects: UserO
     """Yield a warning for each way in which a resume from `checkpoint` is already known to be at risk."""
     for gap in objects.gaps():
         yield f"A resume from this state may not be exact: {gap}. Cover it in a state_dict(), or use seeded generators."
+    if warning := objects.sampler.adapters.why_save_is_inexact():
+        yield warning
     if settings.resume == "state":
         try:
             forbid_replay(checkpoint.state)

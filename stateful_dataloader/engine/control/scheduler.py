@@ -15,8 +15,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...checkpoint import values
+from ...checkpoint.batch_sizes import size_at
 from ...checkpoint.check_batches import CheckBatch, CheckBatches
-from ...checkpoint.records import EpochState, new_record
+from ...checkpoint.records import EpochConfig, EpochState, new_record
 from ...checkpoint.sharing import next_turn
 from ...checkpoint.worker_state import WorkerState
 from ...errors import Advice, logger
@@ -71,8 +73,12 @@ class Scheduler:
         stager: Stager,
         meter: Meter,
         policy: PrefetchPolicy,
+        needs_every_batch: Callable[[], bool],
     ) -> None:
-        """`reader` is None for a stream. `new_workers` makes replacements for `workers`, to undo their prefetching."""
+        """`reader` is None for a stream. `new_workers` makes replacements for `workers`, to undo their prefetching.
+
+        `needs_every_batch` says whether a framework or another rank relies on the epoch's number of batches.
+        """
         self.config = state.config
         self.reader = reader
         self._workers = workers
@@ -85,15 +91,18 @@ class Scheduler:
         self._batches = state.batches
         self._samples = state.samples
         self._failures = state.failures
+        self._left_out = state.left_out
+        self._spare = state.spare
+        self._keeps_spare = settings.on_error == "skip"
+        self._needs_every_batch = needs_every_batch
+        self._stand_ins = 0  # how many stand-ins have been tried for the batch that is due; see `_fill_place`
         self._first_states = state.workers
 
         is_inline = workers.pool.is_inline
         self._count = len(state.workers)
         self._policy = policy
         self._depth = policy.depth
-        self._prefetcher = (
-            None if reader is None else IndexPrefetcher(reader, policy, workers, state.turn, state.batches)
-        )
+        self._prefetcher = None if reader is None else IndexPrefetcher(reader, policy, workers, state)
         self._is_partitioned = settings.partitions is not None
         self._counts_batches = reader is not None and reader.batching.counts_batches
         self._in_order = policy.in_order
@@ -119,6 +128,8 @@ class Scheduler:
             False,  # finished
             tuple(self._prefetcher.tasks) if self._prefetcher else (),
             self._check_batches,
+            self._left_out,
+            self._spare,
         )
         return new_record(EpochState, fields)
 
@@ -135,10 +146,15 @@ class Scheduler:
     def set_object_epochs(self, epochs: dict[str, int]) -> None:
         self.config = self.config._replace(object_epochs=epochs)
 
+    def resize(self, config: EpochConfig) -> bool:
+        """Go by the batch sizes in `config`. Return False if it is too late for that, and a new scheduler is needed."""
+        self.config = self.config._replace(resizes=config.resizes)
+        return self._prefetcher is None or self._prefetcher.resize(config)
+
     def prefetch(self) -> None:
         if self._prefetcher is None:
             for offset in range(self._depth * self._count):
-                self._ask_stream((self._turn + offset) % self._count)
+                self._ask_stream((self._turn + offset) % self._count, offset // self._count)
         elif self._depth:
             self._prefetcher.fill()
 
@@ -150,7 +166,7 @@ class Scheduler:
         while True:
             if not self._depth:
                 if prefetcher is None:
-                    self._ask_stream(self._turn)
+                    self._ask_stream(self._turn, 0)
                 elif not prefetcher.tasks:
                     prefetcher.fill()
             if not ((prefetcher and prefetcher.tasks) or self._has_work()):
@@ -169,12 +185,16 @@ class Scheduler:
                 # Storage was unreachable, and the error may have ended the stream's generator. Raise, so that the
                 # `Epoch` drops this scheduler and restarts the workers from the last delivered batch.
                 raise failure.take()
+            if self._keeps_spare and not failure:
+                if not reply.samples and self._fill_place(task, reply):
+                    continue
+                self._note_spare(task, reply)
             if reply.evidence is not None and not failure:
                 self._note_check_batch(task, reply, reply.evidence)
             self._count_reply(task, reply)
             if self._depth:
                 if prefetcher is None:
-                    self._ask_stream(reply.worker)
+                    self._ask_stream(reply.worker, self._depth - 1)
                 else:
                     prefetcher.refill(task, reply, self._batches)
             if failure:
@@ -189,7 +209,7 @@ class Scheduler:
 
     def skip_tasks(self, batches: int) -> None:
         """Leave out batches of a map-style dataset. If any were prefetched, restart the workers to undo that."""
-        assert self._prefetcher is not None
+        assert self._prefetcher is not None and self.reader is not None
         self._take_supervisor_back()
         dropped = self._prefetcher.tasks[:batches]
         kept = self._prefetcher.tasks[batches:]
@@ -205,6 +225,7 @@ class Scheduler:
             self._restart_workers(self._workers.states.all)
         if dropped or not kept:
             self._prefetcher.move_to(self._workers, kept, self._turn)
+        self.reader.keep_signals(len(kept))
         self.prefetch()
 
     def finish(self, keep_workers: bool) -> None:
@@ -241,9 +262,16 @@ class Scheduler:
             if not keep_workers:
                 self._workers.close()
 
-    def _ask_stream(self, worker: int) -> None:
-        if not self._workers.states.all[worker].ended:
-            self._workers.supervisor.submit(Task(worker))
+    def _ask_stream(self, worker: int, in_flight: int) -> None:
+        """Ask a stream's worker for a batch. `in_flight` counts those that it has been asked for and not delivered."""
+        state = self._workers.states.all[worker]
+        if state.ended:
+            return
+        places = None
+        if resizes := self.config.resizes:
+            number = (state.steps + in_flight) * self._count + worker
+            places = range(size_at(resizes, number, self.config.batch_size or 1))
+        self._workers.supervisor.submit(Task(worker, None, places))
 
     def _go_back_to_turns(self, prefetcher: IndexPrefetcher) -> tuple[Task, Reply]:
         """Go back from `max_workers`, where any free worker makes the next batch, to workers that take turns.
@@ -345,6 +373,39 @@ class Scheduler:
                 )
             self._meter.count_skipped_sample()
             logger.warning("Skipped the sample at %s, which raised %s", sample.where, sample.reason)
+
+    def _fill_place(self, task: Task, reply: Reply) -> bool:
+        """Ask for a stand-in for a batch that has lost all its samples, if the epoch must not get shorter.
+
+        The stand-in loads the samples of the previous batch again, or at the epoch's start those of a later one. It
+        takes the lost batch's place, so all ranks stay at the same position. Returns False if the batch is left out.
+        """
+        prefetcher = self._prefetcher
+        assert prefetcher is not None
+        if not self._needs_every_batch():
+            return False
+        spare, self._spare = self._spare, None
+        if spare is None:
+            self._stand_ins += 1
+            if (later := prefetcher.upcoming(self._stand_ins)) is None:
+                return False
+            spare = later.indices, later.places
+        self._count_skipped(task, reply)
+        logger.warning("A batch lost all its samples, so another is loaded in its place to keep the epoch's length.")
+        stand_in = task._replace(indices=spare[0], places=spare[1])
+        tasks = [stand_in if each is task else each for each in prefetcher.tasks]
+        if len(tasks) > 1:  # The workers have gone on to later batches. Undo that, so that the stand-in comes first.
+            self._restart_workers(self._workers.states.all)
+        prefetcher.move_to(self._workers, tasks, self._turn)
+        return True
+
+    def _note_spare(self, task: Task, reply: Reply) -> None:
+        """Count a batch that is left out, or keep the indices of one that is delivered, for `_fill_place`."""
+        self._stand_ins = 0
+        if not reply.samples:
+            self._left_out += 1
+        elif task.indices is not None and len(task.indices) and values.is_standard(task.indices):
+            self._spare = [task.indices, task.places]
 
     def _restart_workers(self, states: Sequence[WorkerState]) -> None:
         """Replace the workers with new ones at `states`, which undoes whatever they had prefetched."""

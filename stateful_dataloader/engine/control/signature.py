@@ -59,6 +59,13 @@ def _shown_rank(settings: Settings) -> Rank | None:
     return next(filter(None, map(shown_rank, [*filter(shares_order, owners), *owners])), None)
 
 
+def has_equal_shares(settings: Settings, objects: UserObjects) -> bool:
+    """Whether several processes each read a share of a map-style dataset, and expect equally many batches."""
+    if process_rank().world_size == 1 or signature_of(settings).unpadded:
+        return False
+    return (data_rank(settings) or ONLY_RANK).world_size > 1 or objects.sampler.adapters.shares_one_order()
+
+
 def signature_of(settings: Settings) -> Signature:
     signature = _of_stream(settings) if settings.is_stream else _of_map_style(settings)
     return signature._replace(seed=settings.seed).on(data_rank(settings) or process_rank())
@@ -79,6 +86,7 @@ def destination_of(settings: Settings, rng: MainRng, objects: UserObjects) -> De
         seeds=(None if rng.data is None else rng.data.program.built_seed, torch.initial_seed()),
         globals_at=() if rng.data is None else (rng.data.program.at_build, rng.data.program.generators.read()),
         parts=objects.parts_alone(settings),
+        shares_one_order=settings.in_order and objects.sampler.adapters.shares_one_order(),
     )
 
 

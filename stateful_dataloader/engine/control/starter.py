@@ -16,6 +16,7 @@ from ...errors import logger
 from ..order import SeekableReader, batching_of
 from ..user_state.epochs import is_workers_part
 from .builder import EpochBuilder
+from .resizing import resizes_at_start
 from .scheduler import Scheduler
 from .worker_group import WorkerGroup
 
@@ -125,7 +126,8 @@ class EpochStarter:
             variant=self._variant,
             num_workers=settings.num_workers,
             persistent=settings.persistent_workers,
-            batch_size=settings.batch_size if settings.is_stream else batching_of(settings).size,
+            batch_size=self._objects.built_batch_size,
+            resizes=resizes_at_start(settings, self._objects.built_batch_size),
             shared_seed=shared_seed,
             object_epochs=epochs,
             announce_epoch=was_named or epochs.get("dataset") != before.get("dataset"),

@@ -30,7 +30,10 @@ class UserObjects:
         self.identity = (
             DataIdentity(None) if is_copy else DataIdentity(settings.dataset, settings.samplers.get("sampler"))
         )
+        self.length_is_relied_on = False  # whether a framework expects `len(loader)` batches in each epoch
+        self.built_batch_size = settings.batch_size  # the size before the script set any on the batch sampler
         self._bound_sampler: object = object()
+        self._bound_outermost: object = object()
         self.bind(settings)
         self.epochs.note()
 
@@ -39,7 +42,13 @@ class UserObjects:
 
         Returns whether the sampler is new.
         """
-        sampler = batching_of(settings).sampler
+        batching = batching_of(settings)
+        if settings.is_stream:
+            self.built_batch_size = settings.batch_size
+        elif settings.index_sampler is not self._bound_outermost:
+            self.built_batch_size = batching.size
+            self._bound_outermost = settings.index_sampler
+        sampler = batching.sampler
         is_new = sampler is not self._bound_sampler
         if is_new:
             target = sampler_to_run(settings, sampler)

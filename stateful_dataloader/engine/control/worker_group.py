@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ...checkpoint.check_batches import CheckBatches
 from ...checkpoint.generators import States, is_private
-from ...checkpoint.worker_state import WorkerState, after_start, after_step
+from ...checkpoint.worker_state import WorkerState, after_start, after_step, with_step_size
 from ...errors import Advice
 from ..messages import Check, EpochStart, Reply, Start, Task
 from ..pools import Pool, Supervisor
@@ -95,7 +95,10 @@ class WorkerStates:
     def record_step(self, task: Task, reply: Reply) -> None:
         worker = reply.worker
         if worker < len(self.all):
-            before = self.before = self.all[worker]
+            before = self.all[worker]
+            if task.indices is None and task.places:
+                before = with_step_size(before, len(task.places))
+            self.before = before
             if (update := reply.update) is not None:
                 logged = None if task.indices is None else [task.indices, task.places]
                 self.all[worker] = after_step(before, update, logged)

@@ -12,7 +12,7 @@ A *position* counts the indices that this rank's sampler gives in an epoch. A *p
 which all ranks share out. On rank 1 of 2, positions 0, 1 and 2 are places 1, 3 and 5.
 """
 
-from .batching import Batching, SamplerReader, batching_of
+from .batching import Batching, SamplerReader, batching_of, torchs_batch_sampler
 from .iterated import IteratedReader, sampler_to_run, without_users_indices
 from .known_samplers import needs_no_search
 from .seekable import SeekableReader, ShardedReader
@@ -26,5 +26,6 @@ __all__ = [
     "batching_of",
     "needs_no_search",
     "sampler_to_run",
+    "torchs_batch_sampler",
     "without_users_indices",
 ]

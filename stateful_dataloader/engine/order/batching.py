@@ -58,6 +58,9 @@ class SamplerReader(ABC):
         epoch (`is_left`), as after a `break`. A sampler that does go on is checked as it resumes.
         """
 
+    def keep_signals(self, batches: int) -> None:  # noqa: B027
+        """Keep queued only the signals of the last `batches` batches pulled. See `StateAdapter.read_signals`."""
+
     def refreshed(self) -> SamplerState:
         """Return `state` with the sampler's own state read again, as the trainer may have changed it since `pull`."""
         return self.state
@@ -120,11 +123,17 @@ class Batching:
         return state._replace(undelivered=undelivered, undelivered_indices=indices or None, origin=tasks[0].origin)
 
 
+def torchs_batch_sampler(settings: Settings) -> Any:
+    """Return the loader's outermost sampler if it only groups indices as torch's `BatchSampler` does, or else None."""
+    outer = settings.index_sampler
+    return outer if order_of(outer) is torch.utils.data.BatchSampler.__iter__ and not is_stateful(outer) else None
+
+
 def batching_of(settings: Settings) -> Batching:
     """Return how to read the loader's sampler."""
     outer = settings.index_sampler
     is_batched = settings.batch_sampler is not None
-    if order_of(outer) is torch.utils.data.BatchSampler.__iter__ and not is_stateful(outer):
+    if torchs_batch_sampler(settings) is not None:
         # Read the sampler inside torch's `BatchSampler`, so that an epoch can resume with another batch size.
         return Batching(outer.sampler, outer.batch_size, outer.drop_last, lazy=True, as_one_index=not is_batched)
     return Batching(outer, yields_batches=is_batched)

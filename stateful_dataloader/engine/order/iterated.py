@@ -28,6 +28,7 @@ from ...checkpoint.frozen import freeze
 from ...checkpoint.generators import States
 from ...checkpoint.records import PullAgain, SamplerState
 from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
+from ...errors import StateError
 from ...introspection.walk import Walk
 from ...protocols import is_stateful
 from ...ranks import Rank
@@ -43,6 +44,10 @@ _STEP = Task(0)  # asks the sampler's worker for its next indices
 _OTHER_INDICES = (
     "This resume is not exact: the sampler's indices are objects that a checkpoint cannot hold, so it was asked for "
     "the prefetched ones again, and gave others. Make it repeatable from its state, or have it yield plain indices."
+)
+_NO_SIGNALS = (
+    "cannot resume exactly: the sampler had queued signals for its prefetched batches, and the state lacks them. "
+    "Load a checkpoint from another step"
 )
 
 
@@ -85,6 +90,7 @@ class IteratedReader(SamplerReader):
         # request. Turned off if the first indices are plain data, since a checkpoint can hold those.
         self._records_pulls = True
         self._is_in_step = False
+        self._has_signals = sampler.adapters.read_signals() is not None
         pull_size = state.pull_size or batching.size
         self.state = state._replace(pull_size=pull_size, worker=self._worker_state)
         config = WorkerConfig(
@@ -111,12 +117,20 @@ class IteratedReader(SamplerReader):
         state = self._worker_state
         if self._sampler.attributes is not None:
             self._sampler.attributes.rewind()
-        if self.state.pull_again is not None and self._pull_again(self.state.pull_again):
-            return
-        self._worker_state = state
-        # If the sampler had not begun the epoch, `ended=True` restores it without calling `iter(sampler)`. That call is
-        # made when the first indices are needed.
-        self._start_worker(state if state.started else state._replace(ended=True), self._check)
+        if self.state.pull_again is None or not self._pull_again(self.state.pull_again):
+            self._worker_state = state
+            # If the sampler had not begun the epoch, `ended=True` restores it without calling `iter(sampler)`. That
+            # call is made when the first indices are needed.
+            self._start_worker(state if state.started else state._replace(ended=True), self._check)
+        self.keep_signals(len(self._indices))
+
+    def keep_signals(self, batches: int) -> None:
+        # A state of an earlier format has no signals, but a replay of the sampler has just queued them again.
+        signals = self.state.signals or self._sampler.adapters.read_signals()
+        if signals is not None:
+            if len(signals) < batches:
+                raise StateError(_NO_SIGNALS)
+            self._sampler.adapters.write_signals(signals[len(signals) - batches :])
 
     def check_first_batch(self, is_left: bool = False) -> None:
         first = self._check_batches and self._check_batches.first
@@ -127,6 +141,7 @@ class IteratedReader(SamplerReader):
             first = first._replace(before=first.before or _start_of(self._worker_state))
             check = Check(CheckBatches(first), FinishedEpoch())
             self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, check)))
+            self.keep_signals(0)
 
     def _follows_training(self) -> bool:
         """Whether the sampler refers to a model, or to a dataset with state, so that its order may depend on training.
@@ -146,6 +161,8 @@ class IteratedReader(SamplerReader):
             self._step()
         is_dropped = self.batching.drop_last and len(self._indices) < size
         task = self._take_task(worker) if self._indices and not is_dropped else None
+        if self._has_signals and task is not None:
+            self.state = self.state._replace(signals=self._sampler.adapters.read_signals() or ())
         self._publish()
         return task
 
@@ -190,11 +207,14 @@ class IteratedReader(SamplerReader):
         self._start_worker(again.worker)
         self._worker.rehearse(again.draws, self._step)
         by_position = dict(zip(self._positions, self._indices, strict=True))
-        self._positions = [position for position in saved.undelivered if position in by_position]
+        if again.fingerprint is None:  # The positions are another rank's, whose batches may have had other sizes.
+            self._positions = self._positions[-len(saved.undelivered) :]
+        else:
+            self._positions = [position for position in saved.undelivered if position in by_position]
+            self._pulled = saved.pulled
         self._indices = [by_position[position] for position in self._positions]
-        if fingerprint(self._indices) != again.fingerprint:
+        if again.fingerprint not in (None, fingerprint(self._indices)):
             self._warn(_OTHER_INDICES)
-        self._pulled = saved.pulled
         self.state = saved._replace(pull_again=None)
         self._publish()
         return saved.worker is not None and _is_as_saved(saved.worker, self.refreshed().worker)

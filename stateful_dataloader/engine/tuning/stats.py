@@ -188,6 +188,11 @@ class Meter:
         self._setting_up = 0.0  # the seconds of a new worker's slow first sample, which count as start-up
         self._is_overlapping = False
 
+    @property
+    def batches(self) -> int:
+        """How many batches the loader has delivered in this process."""
+        return self._batches
+
     def count_opening(self, seconds: float) -> None:
         self._opening += seconds
 

@@ -1,6 +1,6 @@
 """Takes and restores the state of one user's dataset or sampler.
 
-A *snapshot* is a pickled dict with up to five entries:
+A *snapshot* is a pickled dict with up to six entries:
 
 | key          | value                                                                  |
 |--------------|------------------------------------------------------------------------|
@@ -8,6 +8,7 @@ A *snapshot* is a pickled dict with up to five entries:
 | "iterator"   | the `state_dict()` of its iterator, in mid-epoch                       |
 | "parts"      | the states of the stateful objects inside it, by path                  |
 | "epochs"     | the epoch counters that a third-party stream leaves out of its state   |
+| "hidden"     | what a third-party dataset without `state_dict()` keeps                |
 | "attributes" | the plain attributes that a sampler without `state_dict()` has changed |
 
 A worker saves and resumes a stream in mid-epoch like this:
@@ -86,6 +87,7 @@ class UserState:
         self.target = target
         self.role = role
         self.adapters = AllAdapters(target, adapters)
+        self._has_hidden_state = self.adapters.has_hidden_state()
         self.was_iterated = False
         self.waiting = waiting
         self.search = Search({role: None})
@@ -146,7 +148,7 @@ class UserState:
         return self.has_state() or bool(self.attributes and self.attributes.tracked)
 
     def has_own_state(self, iterator: object = None) -> bool:
-        return is_stateful(self.target) or (iterator is not None and is_stateful(iterator))
+        return self._has_hidden_state or is_stateful(self.target) or (iterator is not None and is_stateful(iterator))
 
     def starts_afresh(self) -> bool:
         """Whether the object is known to carry nothing over from one epoch to the next."""
@@ -326,6 +328,8 @@ class UserState:
 
     def _read_own(self, iterator: Any) -> Thawed:
         states: Thawed = {"epochs": self.adapters.read_epochs() or None}
+        if self._has_hidden_state:
+            states["hidden"] = self.adapters.read_hidden_state()
         if self.attributes is not None:
             states["attributes"] = self.attributes.read() or None
         try:
@@ -351,6 +355,8 @@ class UserState:
 
     def _load_own(self, states: Thawed) -> None:
         self.adapters.write_epochs(states.get("epochs", {}))
+        if "hidden" in states:
+            self.adapters.write_hidden_state(states["hidden"])
         if self.attributes is not None:
             self.attributes.write(states.get("attributes", {}))
         # Skip a dict of tensors whose `state_dict()` returns its samples, since a load would overwrite them.

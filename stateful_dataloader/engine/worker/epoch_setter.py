@@ -20,6 +20,7 @@ from ..pools.threads import GLOBAL_GENERATORS_LOCK
 from ..user_state.private_generators import PrivateGenerators
 from ..user_state.set_epoch_draws import BeforeCall, as_in_the_trainer, as_recorded
 from ..user_state.state import UserState
+from .config import WorkerConfig
 from .context import WorkerContext
 
 
@@ -64,6 +65,17 @@ class EpochSetter:
         if stale and is_of_starting_epoch and start.before_set_epoch:
             self.write(user, start.dataset_epoch, start.part_epochs)
         self.write(user, epoch, part_epochs)
+
+    def align_counters(self, user: UserState, config: WorkerConfig) -> None:
+        """Before an epoch's `iter()`, have a library's stream that counts its own epochs take the loader's number.
+
+        In an epoch that began under checkpoint format 1 to 3, a new copy of such a stream always counted from 0.
+        """
+        is_new_copy = not (config.carries_over or user.is_shared)
+        epoch = self._epoch
+        if config.role == "dataset" and not (is_new_copy and epoch.has_old_read_rules):
+            was_set = epoch.dataset_epoch is not None or bool(epoch.part_epochs)
+            user.adapters.align_epochs(epoch.number, is_new_copy, was_set)
 
     @contextlib.contextmanager
     def _drawing(self, private: PrivateGenerators) -> Iterator[BeforeCall | None]:

@@ -36,6 +36,7 @@ class Fetcher:
     """What the two fetchers have in common. `fetch(task)` returns the samples and their count, and sets the fields."""
 
     iterator: Any = None  # None for a map-style dataset
+    steps = 0  # how many batches a stream has been asked for in this epoch
     ended = False  # whether the stream has run out, after which its iterator must not be asked again
     skipped: Sequence[Skipped] = ()  # the samples that `on_error="skip"` left out of the last fetch
     where = ""  # the sample that last raised, as in "while loading index 3"
@@ -194,19 +195,21 @@ class StreamFetcher(Fetcher):
         self._size = size
         self._drop_last = drop_last
         self._cancellation = cancellation
-        self._steps = steps
+        self.steps = steps
 
     def fetch(self, task: Task) -> tuple[Any, int]:
         samples = []
         cancellation = self._cancellation
-        self._steps += 1
+        size = len(task.places) if task.places else self._size
+        self.steps += 1
         try:
-            for sample in itertools.islice(_Unwrapped(self.iterator), self._size):
+            for sample in itertools.islice(_Unwrapped(self.iterator), size):
                 samples.append(sample)
                 if cancellation.requested:
                     raise Cancelled
         except DATA_ERRORS as error:
-            self.where = f"while loading item {(self._steps - 1) * self._size + len(samples)} of its stream"
+            item = f"batch {self.steps}" if task.places else f"item {(self.steps - 1) * size + len(samples)}"
+            self.where = f"while loading {item} of its stream"
             # A Python generator that has raised yields nothing more. Record that, since `state_dict()` will not.
             self.ended = is_spent_generator(self.iterator)
             # This package's streams take back the samples of the failed batch and yield them again, so that none is
@@ -218,7 +221,7 @@ class StreamFetcher(Fetcher):
             elif self.ended and not isinstance(error, ShardUnavailable):
                 self.where += ", whose generator has ended with that"
             raise
-        self.ended = len(samples) < self._size
+        self.ended = len(samples) < size
         self.was_empty = not samples
         if self.ended and self._drop_last:
             return samples, 0

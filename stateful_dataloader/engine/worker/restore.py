@@ -27,6 +27,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...checkpoint.batch_sizes import Resizes, size_at
 from ...checkpoint.check_batches import CheckBatch
 from ...checkpoint.fingerprint import chain
 from ...checkpoint.frozen import Frozen
@@ -75,6 +76,7 @@ class Replayer:
         # For a stream whose `state_dict()` leaves out its random generators: whether `_restore_by_proof` has found that
         # it resumes exactly by loading a snapshot and setting those generators to their states at that snapshot.
         self._resumes_from_saved_generators = False
+        self._resizes: Resizes = ()  # the sizes that a stream's batches had in the epoch that is being replayed
         self._gap: str | None = None  # a warning, if replayed batches held objects that the checksum cannot read
 
     def go_into_epoch(self, state: WorkerState, restore: Callable[[WorkerState], str | None]) -> bool:
@@ -187,6 +189,10 @@ class Replayer:
         """
         return self._replay(WorkerState(steps_to_replay=1, draws=[generators])).checksum, self._context.read_shared()
 
+    def use_sizes_of(self, state: WorkerState) -> None:
+        """Make a stream's further batches with the sizes that they had on the way to `state`."""
+        self._resizes = state.resizes
+
     def skip(self, batches: int) -> None:
         """Make and discard this many batches of a stream, or fewer if it ends."""
         self._replay(WorkerState(steps_to_replay=batches))
@@ -210,6 +216,7 @@ class Replayer:
             self._load_mid_epoch(state)
         else:
             self._load_epoch_start(state)
+        self.use_sizes_of(state)
         return self._replay(state)
 
     def _load_epoch_start(self, state: WorkerState) -> None:
@@ -221,6 +228,8 @@ class Replayer:
         self._context.write(state.generators)
         self._maker.make_generators()
         self._user.renew_waiting_load()
+        if state.user_state is None:  # Otherwise the snapshot has restored the counters of a library's stream.
+            self._epoch_setter.align_counters(self._user, self._config)
         self._maker.iterate(state.steps - state.steps_to_replay)
 
     def _load_mid_epoch(self, state: WorkerState) -> None:
@@ -252,12 +261,16 @@ class Replayer:
             if self._context.main is not None and step < len(draws):
                 self._context.write_shared(draws[step])
             with replaying_errors():
-                return self._maker.make(Task(NOBODY, *state.tasks[step]) if state.tasks else Task(0))[0]
+                return self._maker.make(Task(NOBODY, *state.tasks[step]) if state.tasks else self._stream_task())[0]
             return FAILED
 
         found = replay(make, state.steps_to_replay, f"batches of the {self._config.role}", _fold)
         self._gap = self._gap or found.gap()
         return found
+
+    def _stream_task(self) -> Task:
+        size = size_at(self._resizes, self._maker.fetcher.steps, 0)
+        return Task(0, None, range(size) if size else None)
 
     def _problem(self, found: Replayed, state: WorkerState) -> str | None:
         """Return how the replay differs from the saved run, or None.
@@ -394,6 +407,7 @@ class Replayer:
             before = lead.steps - lead.steps_to_replay
             self._maker.drop_iterator()
             self._load_epoch_start(proof.epoch_start)
+            self.use_sizes_of(state)
             self._replay(proof.epoch_start._replace(steps_to_replay=before))
             if not (self.has_ended or self._problem(self._replay(lead), lead)):
                 return

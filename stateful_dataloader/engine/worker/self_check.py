@@ -311,6 +311,7 @@ class SelfCheck:
         """Bring a stream to `state` by replaying its epoch. Return whether batches `first` and `last` both matched."""
         if not replayer.reproduces(first):
             return False
+        replayer.use_sizes_of(state)
         if replayer is self._replayer:
             logger.warning("Replaying %d batches, since the %s's state_dict() is lossy", state.steps, self._config.role)
         if last.step > first.step:

@@ -325,10 +325,13 @@ class Snapshotter:
         return Snapshot(delta, self._moved_generators(), unsaved=unsaved, first_uses=self._new_first_uses())
 
     def _at_end(self) -> Snapshot:
-        """Take the snapshot of an exhausted stream. It is empty unless the next epoch reuses this worker's dataset."""
+        """Take the snapshot of an exhausted stream. A resume loads it only if the next epoch reuses the dataset."""
+        last_state = None
+        if self._takes_snapshots and not self._config.carries_over:
+            last_state = self._user.try_capture(self.iterator)
         self._user.adapters.after_end()
         if not self._config.carries_over:
-            return Snapshot(None, {})
+            return Snapshot(None, {}, last_state=last_state)
         return self._between_epochs(self._user.capture() if self._uses_state else None, self._context.read_own())
 
     def _interval(self) -> int:

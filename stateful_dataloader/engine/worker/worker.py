@@ -278,6 +278,8 @@ class Worker(QueueAware):
             self._replayer.go_to_boundary(state)
             self._seed_stream()
         if state.ended:
+            if state.steps and self._config.num_workers and self._user.adapters.starts_together():
+                self._maker.join_others()
             return None
         self._maker.make_generators()
         self._user.before_epoch()
@@ -285,6 +287,7 @@ class Worker(QueueAware):
             with self._context.preserving_own():
                 self._user.renew_waiting_load()
         self._pass_on_epoch(epoch, has_past)
+        self._epoch_setter.align_counters(self._user, self._config)
         is_as_built = epoch.is_first and not (self._user.was_iterated or state.user_state)
         snapshot = self._snapshotter.before_iter(is_as_built)
         self._maker.iterate()

@@ -136,6 +136,10 @@ class PreparedLoader:
         self._length_override: int | None = None
         self.loader = self._share.loader
         self.loader._loader_expect_read_ahead(2)
+        if accelerator.num_processes > 1:
+            self.loader._loader_rely_on_length()
+        if self.loader is not loader:
+            loader._loader_replaced("prepare()", "Save through accelerator.save_state(), which includes that one")
         self.dataset = loader.dataset
         self.batch_size = loader.batch_size
         # The indices of the batch that the training loop has. `loader.last_indices` is one batch further on.

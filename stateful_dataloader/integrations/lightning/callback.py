@@ -28,13 +28,16 @@ from .private import Counts, FitLoop, Overrides
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-_KEY = "stateful_dataloader"  # the key under which `ExactResume` saves its data in Lightning's checkpoint
+KEY = "stateful_dataloader"  # the key under which `ExactResume` saves its data in Lightning's checkpoint
 _GENERATORS = GlobalGenerators()  # saved for the model's own draws, such as dropout
 _NEW_DATA = "To go on with this model on other data, pass ExactResume(data_version=...) a new value"
 
 
 class ExactResume(private.Callback):
     """A callback that makes `Trainer.fit(ckpt_path=...)` go on with exactly the batches of the unbroken run.
+
+    A `Trainer` that trains on this package's loader gets one without being asked. Pass your own to set `data_version`,
+    or to get an error in place of a warning for loaders that cannot be resumed exactly.
 
     It works with `lightning.pytorch` and `pytorch_lightning`. It adds each rank's loader state to the checkpoint, with
     that rank's Python, NumPy and torch CPU generators. GPU generators are not saved.
@@ -105,8 +108,6 @@ class ExactResume(private.Callback):
         self._fit_overrides.undo()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.world_size > 1 and not dist.is_initialized():
-            raise ValueError(f"ExactResume needs torch.distributed, which {type(trainer.strategy).__name__} lacks")
         loop = self._attach(trainer)
         loaded = self._loaded
         self._loaded = []
@@ -157,30 +158,49 @@ class ExactResume(private.Callback):
             if trainer.world_size > 1:
                 dist.all_gather_object(bookmarks, own)
         if bookmarks:
-            checkpoint[_KEY] = _encode_bookmarks(bookmarks)
+            checkpoint[KEY] = _encode_bookmarks(bookmarks)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
-        bookmarks = _decode_bookmarks(checkpoint[_KEY]) if _KEY in checkpoint else []
+        bookmarks = _decode_bookmarks(checkpoint[KEY]) if KEY in checkpoint else []
         if (bookmarks[0].data_version if bookmarks else None) != self.data_version:
             bookmarks = self._bookmarks_for_new_data(trainer, checkpoint, bookmarks)
         if bookmarks:
             self._loaded = bookmarks
             private.rewrite_progress(trainer, checkpoint, bookmarks[0].counts)
         elif checkpoint["global_step"]:
-            warnings.warn(
-                "The checkpoint was saved without ExactResume, so this resume may lose or repeat batches",
-                ResumeWarning,
-                stacklevel=2,
-            )
+            self._warn_of_foreign_checkpoint()
+
+    # For `AutomaticResume`:
+
+    @staticmethod
+    def _warn_of_foreign_checkpoint() -> None:
+        message = "The checkpoint was saved without ExactResume, so this resume may lose or repeat batches"
+        warnings.warn(message, ResumeWarning, stacklevel=3)
+
+    @staticmethod
+    def _check_supported(trainer: Trainer) -> None:
+        """Raise `TypeError` or `ValueError` unless the trainer's present loaders can be resumed exactly."""
+        loaders_of(FitLoop(trainer))
+        if trainer.world_size > 1 and not dist.is_initialized():
+            raise ValueError(f"ExactResume needs torch.distributed, which {type(trainer.strategy).__name__} lacks")
+
+    def _stand_down(self, trainer: Trainer) -> None:
+        """Undo every change to the trainer, and leave the rest of `fit` to Lightning."""
+        self._fit_overrides.undo()
+        private.unhook_fetches(trainer)
 
     # Following the training:
 
     def _attach(self, trainer: Trainer) -> FitLoop:
         """Check the trainer's present loaders, and have `_before_fetch` and `_after_fetch` called for each batch."""
-        loop = FitLoop(trainer, self._before_fetch, functools.partial(self._after_fetch, trainer))
+        self._check_supported(trainer)
+        loop = FitLoop(trainer)
+        loop.hook_fetches(self._before_fetch, functools.partial(self._after_fetch, trainer))
         self._loaders = loaders_of(loop)
+        for loader in self._loaders if loop.length is not None else ():
+            loader._loader_rely_on_length()
         self._must_check_step = trainer.world_size > 1 and may_run_out(loop)
         self._expect_read_ahead(loop)
         self._loop = loop
@@ -206,6 +226,7 @@ class ExactResume(private.Callback):
         loop = self._loop
         assert loop is not None
         if self._resumed is not None:  # This is the first fetch after a resume in mid-epoch.
+            loop.restart_loaders()
             _GENERATORS.write(self._resumed.generators)
             loop.end_restart(self._resumed.counts)
             self._resumed = None
@@ -380,4 +401,4 @@ def _decode_bookmarks(saved: Any) -> list[Bookmark]:
     try:
         return [Bookmark(**fields | {"counts": Counts(**fields["counts"])}) for fields in saved]
     except (TypeError, KeyError) as error:
-        raise StateError(f"checkpoint[{_KEY!r}] is not what ExactResume saves: {error!r}") from error
+        raise StateError(f"checkpoint[{KEY!r}] is not what ExactResume saves: {error!r}") from error

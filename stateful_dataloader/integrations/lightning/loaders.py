@@ -18,7 +18,7 @@ from ...distributed.lockstep import InStep, one_epoch
 from ...engine.control.signature import data_rank
 from ...loader import StatefulDataLoader
 from ..doubts import warn_if_maybe_sharded
-from .private import FitLoop, Overrides, log_as_step, logged_by_step
+from .private import FitLoop, Overrides, log_as_step, logged_by_step, training_loaders
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -59,6 +59,10 @@ def _would_be_shared_twice(loader: object) -> bool:
     return share is not None and share.world_size > 1 and not is_replaced
 
 
+def has_our_loader(trainer: Trainer) -> bool:
+    return any(isinstance(each, StatefulDataLoader | InStepLoader | InStep) for each in training_loaders(trainer))
+
+
 def loaders_of(loop: FitLoop) -> list[StatefulDataLoader[Any]]:
     """Return the training loaders, without any `in_step` around them. Raise if they cannot be resumed exactly."""
     loaders = [each.loader if isinstance(each, InStepLoader) else each for each in loop.iterables]
@@ -88,12 +92,17 @@ def batches_done(loop: FitLoop, loaders: list[StatefulDataLoader[Any]], saved: i
 
     Lightning ends an epoch when its count reaches the loader's length, and that length changes with the batch size and
     the number of ranks. So for a single map-style loader, the count is its length minus the batches that it has left.
+
+    Lightning also steps the optimizer when its count is a multiple of `accumulate_grad_batches`, which a user changes
+    with the number of ranks. So without a length, the count is rounded to such a multiple, and every step stays whole.
     """
+    if loop.length is None:
+        return saved - saved % loop.accumulation or int(min(loop.accumulation, loop.limit - 1))
     loader, *others = loaders
     progress = loader._loader_progress()
     if others or loop.iterables[0] is not loader or isinstance(loader.dataset, IterableDataset):
         return saved
-    if loop.length is None or progress.total_batches is None:
+    if progress.total_batches is None:
         return saved
     return min(loop.length - 1, len(loader) - (progress.total_batches - progress.batches))
 

@@ -149,12 +149,9 @@ def _with_fetch_hooks(kind: type) -> Any:
 
 
 class FitLoop:
-    """Access to the trainer's fit loop and its present training loaders.
+    """Access to the trainer's fit loop and its present training loaders."""
 
-    Constructing one replaces the loop's data fetcher by a copy that calls `before_fetch` and `after_fetch`.
-    """
-
-    def __init__(self, trainer: Trainer, before_fetch: Callable[[], None], after_fetch: Callable[[Any], None]) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._fit = trainer.fit_loop
         self._epoch: Any = self._fit.epoch_loop  # `Any`, since Lightning's annotations lack half of the counters
         fetcher: Any = self._fit._data_fetcher
@@ -163,12 +160,17 @@ class FitLoop:
                 "ExactResume cannot tell which batches a training_step(dataloader_iter) has used; "
                 "write training_step(batch) instead"
             )
-        self._fetcher = self._fit._data_fetcher = _with_fetch_hooks(type(fetcher))()
-        vars(self._fetcher).update(vars(fetcher), before_fetch=before_fetch, after_fetch=after_fetch)
+        self._fetcher = fetcher
         self._combined = fetcher.combined_loader
         self.iterables: list[Any] = self._combined.flattened  # the training loaders, as `prepare_loader` returned them
         self.mode: str = self._combined._mode  # how several loaders are combined, such as "min_size"
         self.length: int | None = fetcher.length  # batches in an epoch, if Lightning knows that
+
+    def hook_fetches(self, before_fetch: Callable[[], None], after_fetch: Callable[[Any], None]) -> None:
+        """Replace the loop's data fetcher by a copy that calls these two around each fetch."""
+        fetcher = self._fetcher
+        self._fetcher = self._fit._data_fetcher = _with_fetch_hooks(type(fetcher))()
+        vars(self._fetcher).update(vars(fetcher), before_fetch=before_fetch, after_fetch=after_fetch)
 
     @property
     def reads_ahead(self) -> bool:
@@ -187,6 +189,11 @@ class FitLoop:
     @property
     def accumulation(self) -> int:
         return self._fit.trainer.accumulate_grad_batches
+
+    @property
+    def limit(self) -> float:
+        """The most batches in an epoch, which is infinite for a loader with no length and no `limit_train_batches`."""
+        return self._fit.max_batches
 
     @property
     def will_reload(self) -> bool:
@@ -244,12 +251,33 @@ class FitLoop:
                 loop.on_iteration_done()
 
     def continue_epoch(self, batches: int) -> None:
-        """Set the batches that are done in this epoch, and start iterating the loaders from their loaded states."""
+        """Set the batches that are done in this epoch. Call `restart_loaders` before its next fetch."""
         progress = self._epoch.batch_progress.current
         progress.ready = progress.started = progress.processed = batches
         # From 2.5, Lightning adds 1 to `completed` when it resumes in mid-epoch, so subtract 1 on those releases.
         progress.completed = batches - _has_restart_stages(self._fit)
+
+    def restart_loaders(self) -> None:
+        """Start iterating the loaders from their loaded states.
+
+        This must wait for Lightning's `set_epoch` on the samplers. It reads a batch ahead from a loader with no length,
+        and a `set_epoch` after that could rewind the sampler.
+        """
         iter(self._fetcher)
+        self._fetcher.fetched += self._epoch.batch_progress.current.ready
+
+
+def unhook_fetches(trainer: Trainer) -> None:
+    """Stop the calls that `FitLoop.hook_fetches` has set up, if any."""
+    fetcher = trainer.fit_loop._data_fetcher
+    if isinstance(fetcher, _FetchHooks):
+        vars(fetcher).update(before_fetch=lambda: None, after_fetch=lambda batch: None)
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    """Return the present training loaders, or none if `fit` has not set them up."""
+    combined = getattr(trainer.fit_loop, "_combined_loader", None)
+    return [] if combined is None else list(combined.flattened)
 
 
 def _has_restart_stages(fit_loop: object) -> bool:

@@ -26,7 +26,8 @@ from ...introspection.probing import length_of
 from ...loader import StatefulDataLoader
 from ..accelerate import private as accelerate_private
 from ..accelerate.prepared import PreparedLoader, read_own_file
-from . import private
+from . import private, rollouts
+from .epoch_ends import EpochEnds
 
 _FILE_STEM = "stateful_dataloader"  # how the names of the loader's files in a checkpoint's folder begin
 
@@ -43,6 +44,9 @@ class StatefulTrainer(private.HookedTrainer):
     - Evaluation uses `Trainer`'s own loader, which splits any stream between the processes. So give a `ShardedStream`
       for evaluation `rank=0, world_size=1`.
     - A checkpoint from inside a step, such as `enable_jit_checkpoint` saves, resumes with that step's batches.
+    - If processes have unequal shares, each begins its next epoch as its own share ends. What you log, evaluate or save
+      by epochs happens at the step on which the last one finishes.
+    - A checkpoint from between two uses of one of TRL's rollouts, as in GRPO, cannot be exact, and warns.
     - Tensor, context and sequence parallelism are refused.
 
     With older releases of Transformers:
@@ -71,15 +75,16 @@ class StatefulTrainer(private.HookedTrainer):
         if checkpoint is True:  # True means the latest. Find it once, so weights and loader load from the same folder.
             checkpoint = get_last_checkpoint(self.args.output_dir) or True  # type: ignore[no-untyped-call]
         run = self.__run = Run(self.args, checkpoint)
-        last = AfterOthers(run)
+        last, epoch_ends = AfterOthers(run), EpochEnds()
         self.callback_handler.callbacks.insert(0, run)
+        self.add_callback(epoch_ends)
         self.add_callback(last)
         try:
             return super().train(checkpoint, *args, **kwargs)
         finally:
             run.remove_log_filter()
-            self.pop_callback(run)
-            self.pop_callback(last)
+            for callback in (run, epoch_ends, last):
+                self.pop_callback(callback)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Any:
         num_batches = self.__run.begin_step() if self.is_in_train else num_batches
@@ -116,6 +121,7 @@ class StatefulTrainer(private.HookedTrainer):
         return {"sampler": sampler, "drop_last": args.dataloader_drop_last}
 
     def _on_save(self, folder: str) -> None:
+        rollouts.warn_if_inside_one(self)
         self.__run.save(folder)
 
     def _epoch_to_resume(self, steps_per_epoch: int) -> int:
@@ -226,6 +232,7 @@ class Run(TrainerCallback):
                 "wrongly; lower gradient_accumulation_steps, or use a later release"
             )
         prepared.loader._loader_expect_read_ahead(accumulation + 1)  # `PreparedLoader` reads 1 past a step's batches
+        prepared.loader._loader_rely_on_length()
         if self._resumes_data:
             self._resume()
 

@@ -1,0 +1,42 @@
+"""Opacus, whose `BatchMemoryManager` cuts each logical batch into several physical ones.
+
+As its sampler yields a physical batch, it queues a signal in the optimizer: whether to only accumulate that batch's
+gradients, or to step. A resume iterates the sampler again, so the queue has to be put right afterwards.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..engine.adapter import StateAdapter
+from .host import Host
+
+_MID_BATCH = (
+    "A resume from this state will not be exact: Opacus is inside a logical batch, whose gradients no checkpoint "
+    "holds. Save only after a step that the optimizer has not skipped, which optimizer.attach_step_hook() can tell."
+)
+
+
+class OpacusAdapter(StateAdapter):
+    """Gives the engine the optimizer's queue, if the target is the sampler of a `BatchMemoryManager`."""
+
+    def __init__(self, target: Any) -> None:
+        is_splitting = any(kind.__module__ == "opacus.utils.batch_memory_manager" for kind in type(target).__mro__)
+        self._optimizer = target.optimizer if is_splitting else None
+
+    def read_signals(self) -> tuple[int, ...] | None:
+        return None if self._optimizer is None else tuple(map(int, self._optimizer._step_skip_queue))
+
+    def write_signals(self, signals: tuple[int, ...]) -> None:
+        if self._optimizer is not None:
+            self._optimizer._step_skip_queue[:] = map(bool, signals)
+
+    def why_save_is_inexact(self) -> str | None:
+        return _MID_BATCH if self._optimizer is not None and self._optimizer._is_last_step_skipped else None
+
+
+class OpacusHost(Host):
+    """Names the functions with which Opacus builds a loader of its own."""
+
+    replacers = (("opacus.data_loader", "from_data_loader"), ("opacus.utils.batch_memory_manager", "wrap_data_loader"))
+    remedy = "Convert the loader that Opacus returns with make_stateful(), and save that"

@@ -1,0 +1,112 @@
+"""Notices a loader whose state cannot be right, because the training's batches do not come through it.
+
+That happens in two ways. A library *replaces* the loader by one that it builds from the same dataset, as
+`accelerator.prepare(loader)` does. Or a subclass's `__iter__` *bypasses* ours, and takes its batches from elsewhere.
+Neither is a fault until the loader is saved, as a validation loader never is. So only `state_dict()` raises.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from . import arguments
+from .compat import HOSTS
+from .compat.callers import find_caller
+from .engine.control.manager import EpochManager
+from .errors import StateError
+
+_REPLACED = "{0} has replaced this loader by one of its own, so {1}. {2}"
+_TORCHS_ITERATOR = (
+    "{0}._get_iterator() returns one of torch's iterators, whose batches are not counted. "
+    "Return super()._get_iterator(), or a wrapper around it"
+)
+_BYPASSED = (
+    "{0}.__iter__ has never called super().__iter__(), so its batches are not counted. "
+    "If it reads another loader, convert that one with make_stateful(), and save it"
+)
+
+
+class Usage:
+    """What one loader knows of whether the training's batches come through it."""
+
+    def __init__(self, manager: EpochManager) -> None:
+        self.uses_torchs_iterator = False
+        self._manager = manager
+        self._replaced: tuple[str, str] | None = None  # the library that has replaced the loader, and its remedy
+        self._batches_when_replaced = 0
+        self._was_iterated = False  # whether a subclass's `__iter__` has been called
+        self._generator: Callable[[], Any] = type(None)  # returns the generator that it last returned, or None
+
+    def note_replaced(self, library: str, remedy: str) -> None:
+        self._replaced = library, remedy
+        self._batches_when_replaced = self._manager.meter.batches
+        if self._manager.is_loaded:
+            self.warn_of_lost_load()
+
+    def note_iterated(self, batches: object) -> None:
+        """Note that a subclass's `__iter__` has returned `batches`."""
+        self._was_iterated = True
+        self._generator = weakref.ref(batches) if inspect.isgenerator(batches) else type(None)
+
+    def warn_of_lost_load(self) -> None:
+        if replaced := self._replacement():
+            self._manager.warn(_REPLACED.format(replaced[0], "its loaded state has no effect", replaced[1]) + ".")
+
+    def check(self, name: str) -> None:
+        """Raise `StateError` unless the loader's state describes the training. `name` is that of its class."""
+        problem = None
+        if replaced := self._replacement():
+            problem = _REPLACED.format(replaced[0], "its state never moves", replaced[1])
+        elif self.uses_torchs_iterator:
+            problem = _TORCHS_ITERATOR.format(name)
+        elif self._was_iterated and not self._manager.last_iterator_id.number and not self._has_yet_to_start():
+            problem = _BYPASSED.format(name)
+        if problem:
+            raise StateError(f"no checkpoint can be taken: {problem}")
+
+    def _replacement(self) -> tuple[str, str] | None:
+        """Return `_replaced`, unless the script has since taken more than one batch from this loader itself."""
+        if self._replaced and self._manager.meter.batches > self._batches_when_replaced + 1:
+            self._replaced = None
+        return self._replaced
+
+    def _has_yet_to_start(self) -> bool:
+        generator = self._generator()
+        return generator is not None and inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
+
+
+def noting_calls(iterate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return a subclass's `__iter__`, wrapped so that the loader learns of each call."""
+
+    @functools.wraps(iterate)
+    def __iter__(loader: Any) -> Any:
+        batches = iterate(loader)
+        loader._loader_iterated(batches)
+        return batches
+
+    return __iter__
+
+
+class ReadByReplacers:
+    """A descriptor for the loader's `timeout`, which every library that builds a loader in place of ours reads."""
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        vars(loader)[self._name] = value
+
+    def __get__(self, loader: Any, kind: type | None = None) -> Any:
+        if loader is None or self._name not in vars(loader):
+            raise AttributeError(self._name)
+        if sys._getframe(1).f_globals is not vars(arguments):  # The loader reads it for every save.
+            for host in HOSTS:
+                for module, function in host.replacers:
+                    if find_caller([module], function):
+                        loader._loader_replaced(module.partition(".")[0].capitalize(), host.remedy)
+        return vars(loader)[self._name]
