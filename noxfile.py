@@ -2,7 +2,7 @@
 
 import nox
 
-nox.options.sessions = ["frameworks", "stack"]
+nox.options.sessions = ["frameworks", "trainers", "stack"]
 nox.options.error_on_missing_interpreters = True
 
 TORCH = "torch==2.13.0"
@@ -11,6 +11,12 @@ FRAMEWORK_TESTS = [
     "tests/compat/test_hugging_face.py",
     "tests/compat/test_hugging_face_releases.py",
 ]
+# What the libraries in `tests/releases/trainers.txt` import on the way to their loaders.
+TRAINERS_NEED = (
+    "accelerate brotli catalogue codetiming datasets hyperpyyaml joblib matplotlib omegaconf opencv-python-headless "
+    "opt-einsum orjson pillow polars python-snappy ray scipy sentencepiece soundfile tensordict transformers "
+    "xxhash zstd"
+)
 
 # Every release of datasets, and of the others those that behave differently. Each runs beside the set that it is under.
 SWEEP = {
@@ -49,6 +55,14 @@ def frameworks(session, age):
     """The adapters and Hugging Face streams, on one set of releases."""
     install_frameworks(session, age, TORCH, "-e", ".[test]")
     run_tests(session, *FRAMEWORK_TESTS)
+
+
+@nox.session(venv_backend="venv")
+def trainers(session):
+    """The libraries of `tests/trainers`. Some need torchvision, and so another build of torch."""
+    session.install("torch==2.14.1", "torchvision==0.29.1", "-e", ".[test]", *TRAINERS_NEED.split())
+    session.install("--no-deps", "-r", "tests/releases/trainers.txt")
+    run_tests(session, "tests/trainers")
 
 
 @nox.session(venv_backend="uv")

@@ -7,7 +7,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from stateful_dataloader import StatefulDataLoader
-from stateful_dataloader.integrations.lightning import ExactResume
 
 
 class Model(pl.LightningModule):
@@ -27,7 +26,7 @@ def train(folder, steps, checkpoint=None):
     pl.seed_everything(0)
     model = Model()
     loader = StatefulDataLoader(torch.arange(40.0)[:, None], batch_size=4, shuffle=True)
-    callbacks = [ExactResume(), ModelCheckpoint(folder, "{step}", every_n_train_steps=10)]
+    callbacks = [ModelCheckpoint(folder, "{step}", every_n_train_steps=10)]
     trainer = pl.Trainer(max_steps=steps, callbacks=callbacks, devices=1, logger=False, enable_progress_bar=False)
     trainer.fit(model, loader, ckpt_path=checkpoint)
     return model.batches

@@ -36,7 +36,7 @@ from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
 from .engine.tuning.stats import Stats
 from .errors import ResumeWarning, check_integer, log_changes, logger
 from .protocols import as_stream
-from .replacement import ReadByReplacers, Usage, noting_calls
+from .replacement import PROBES, Usage, noting_calls
 from .sampler import PermutationSampler
 from .streams import Partitioned, ShardedStream
 
@@ -100,7 +100,6 @@ class StatefulDataLoader(DataLoader[T_co]):
     threads_per_worker: int
     max_workers: int | None
     stall_timeout: float | None
-    timeout = ReadByReplacers()
     __unused_state: Mapping[str, Any] | None = None  # what `load_state_dict` was given, until the next `iter()`
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -181,14 +180,16 @@ class StatefulDataLoader(DataLoader[T_co]):
         )
         check_together(self.__settings())
         self.__start_engine()
-        for host in HOSTS:
-            host.after_init(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "_StatefulDataLoader__engine" in vars(self)
         if is_built and self.__arguments.is_adjustable(name):
             self.__check(check_argument, name, value)
         super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        # Leave out the probes, or a debugger that reads every attribute would make the loader seem replaced.
+        return [name for name in super().__dir__() if name not in PROBES]
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         if isinstance(self.dataset, ShardedStream):
@@ -222,7 +223,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         """
         if after_batch is not None:
             after_batch = check_integer("after_batch", after_batch, least=0)
-        self.__usage.check(type(self).__name__)
+        self.__usage.before_save(self)
         user: dict[str, Any] = {}
         state = encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)), user)
         if user:
@@ -536,7 +537,8 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _loader_replaced(self, library: str, remedy: str) -> None:
         """Note that `library` has built another loader in this one's place, so that this one must not be saved."""
-        self.__usage.note_replaced(library, remedy)
+        if "_StatefulDataLoader__usage" in vars(self):
+            self.__usage.note_replaced(library, remedy)
 
     def _loader_iterated(self, batches: object) -> None:
         if "_StatefulDataLoader__usage" in vars(self):  # A subclass need not have called our `__init__`.
@@ -580,6 +582,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         An `__iter__` that reads ahead has yielded fewer than it has fetched. `make_stateful` overrides this.
         """
         return None
+
+
+for _name, _probe in PROBES.items():
+    setattr(StatefulDataLoader, _name, _probe)
 
 
 def _is_partitioned(dataset: object) -> TypeGuard[Partitioned[Any]]:

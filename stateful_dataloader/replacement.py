@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import arguments
 from .compat import HOSTS
-from .compat.callers import find_caller
+from .compat.host import Host
 from .engine.control.manager import EpochManager
 from .errors import StateError
 
@@ -36,6 +34,7 @@ class Usage:
 
     def __init__(self, manager: EpochManager) -> None:
         self.uses_torchs_iterator = False
+        self._was_saved = False
         self._manager = manager
         self._replaced: tuple[str, str] | None = None  # the library that has replaced the loader, and its remedy
         self._batches_when_replaced = 0
@@ -57,8 +56,12 @@ class Usage:
         if replaced := self._replacement():
             self._manager.warn(_REPLACED.format(replaced[0], "its loaded state has no effect", replaced[1]) + ".")
 
-    def check(self, name: str) -> None:
-        """Raise `StateError` unless the loader's state describes the training. `name` is that of its class."""
+    def before_save(self, loader: Any) -> None:
+        """Raise `StateError` unless the state of `loader` describes the training."""
+        manager = self._manager
+        if manager.meter.batches <= 1:
+            self._ask_hosts(loader)
+        name = type(loader).__name__
         problem = None
         if replaced := self._replacement():
             problem = _REPLACED.format(replaced[0], "its state never moves", replaced[1])
@@ -69,9 +72,20 @@ class Usage:
         if problem:
             raise StateError(f"no checkpoint can be taken: {problem}")
 
+    def _ask_hosts(self, loader: Any) -> None:
+        manager = self._manager
+        is_new = not (self._was_saved or manager.last_iterator_id.number)
+        self._was_saved = True
+        for host in HOSTS:
+            if is_new:
+                host.before_first_save(loader)
+            if manager.running_epoch() is None and not self._replaced and host.has_replaced(loader):
+                self.note_replaced(host.library, host.remedy)
+
     def _replacement(self) -> tuple[str, str] | None:
-        """Return `_replaced`, unless the script has since taken more than one batch from this loader itself."""
-        if self._replaced and self._manager.meter.batches > self._batches_when_replaced + 1:
+        """Return `_replaced`, unless the script has since trained on this loader itself. A look does not count."""
+        batches = self._manager.meter.batches - self._batches_when_replaced
+        if self._replaced and (batches > 1 or (batches and self._manager.running_epoch())):
             self._replaced = None
         return self._replaced
 
@@ -92,21 +106,25 @@ def noting_calls(iterate: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return __iter__
 
 
-class ReadByReplacers:
-    """A descriptor for the loader's `timeout`, which every library that builds a loader in place of ours reads."""
+class Probe:
+    """A descriptor for an attribute that a library reads just before it replaces a loader. See `Host.probe`.
 
-    def __set_name__(self, kind: type, name: str) -> None:
+    To the library it is a plain attribute, which is missing until it is set.
+    """
+
+    def __init__(self, host: type[Host], name: str) -> None:
+        self._host = host
         self._name = name
 
     def __set__(self, loader: Any, value: Any) -> None:
         vars(loader)[self._name] = value
 
     def __get__(self, loader: Any, kind: type | None = None) -> Any:
+        if loader is not None and self._host.is_probing():
+            loader._loader_replaced(self._host.library, self._host.remedy)
         if loader is None or self._name not in vars(loader):
             raise AttributeError(self._name)
-        if sys._getframe(1).f_globals is not vars(arguments):  # The loader reads it for every save.
-            for host in HOSTS:
-                for module, function in host.replacers:
-                    if find_caller([module], function):
-                        loader._loader_replaced(module.partition(".")[0].capitalize(), host.remedy)
         return vars(loader)[self._name]
+
+
+PROBES = {host.probe: Probe(host, host.probe) for host in HOSTS if host.probe}

@@ -48,7 +48,7 @@ def _snapshots_in(state: EpochState) -> Iterator[Frozen | None]:
         yield from [config.main_dataset_state] * max(1, config.num_workers)
         return
     for worker in state.workers:
-        if worker.present and _own_state(worker.present.thaw()) is not None:
+        if worker.present and not state.finished and _own_state(worker.present.thaw()) is not None:
             yield worker.present
         else:
             yield worker.user_state or (None if worker.steps else config.main_dataset_state)

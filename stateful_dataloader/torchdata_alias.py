@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
+from .compat.torchdata import is_replaced_by
 from .engine.worker.context import get_worker_info
 from .loader import StatefulDataLoader
 from .protocols import Stateful
@@ -50,7 +51,7 @@ def replace_torchdata() -> None:
         RuntimeError: torchdata's own loader has been imported already.
     """
     if _PACKAGE in sys.modules:
-        if getattr(sys.modules[_PACKAGE], "StatefulDataLoader", None) is not StatefulDataLoader:
+        if not is_replaced_by(StatefulDataLoader):
             raise RuntimeError(_TOO_LATE)
         return
     if importlib.util.find_spec("torchdata") is None:

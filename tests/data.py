@@ -34,6 +34,19 @@ class Numbers(Dataset):
         return torch.tensor([*map(operator.index, fields), noise() if self.noisy else 0])
 
 
+class Flawed(Numbers):
+    """Some of its samples cannot be read."""
+
+    def __init__(self, length, bad, noisy=False):
+        super().__init__(length, noisy)
+        self.bad = bad
+
+    def __getitem__(self, index):
+        if index in self.bad:
+            raise OSError("a bad file")
+        return self.sample(index)
+
+
 class Counting(Numbers):
     """Map-style, with a state that every sample changes in place."""
 

@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader as TorchdataLoader
 from stateful_dataloader import ResumeWarning, StatefulDataLoader, make_stateful
 from tests import data
 from tests.compat.support import assert_resumes
-from tests.support import cut, epochs, plain, resumed, seed_all
+from tests.support import cut, epochs, eventually, plain, resumed, seed_all
 
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
 
@@ -171,3 +171,66 @@ def test_a_context_of_threads_is_refused():
 
     with pytest.raises(ValueError, match='worker_method="thread"'):
         make_stateful(TorchLoader(range(4), num_workers=1, multiprocessing_context=Threads()))
+
+
+class Lazy(KeepsItsWorkers):
+    """Asks for its iterator at the first loop, and stops its workers through torch's private names."""
+
+    def __init__(self, *arguments, **options):
+        TorchLoader.__init__(self, *arguments, **options)
+        vars(self).update(batch_sampler=Forever(self.batch_sampler), endless=None)
+
+    def __iter__(self):
+        self.endless = self.endless or self._get_iterator()
+        yield from super().__iter__()
+
+    def restart(self):
+        if hasattr(self.endless, "_workers"):
+            self.endless._shutdown_workers()
+        self.endless = None
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_repeating_loader_may_ask_for_its_iterator_late(workers):
+    def build():
+        return make_stateful(Lazy(data.Numbers(10, True), 2, True, num_workers=workers, collate_fn=as_lists))
+
+    assert len(assert_resumes(build)) == 10
+    loader, others = build(), set(multiprocessing.active_children())
+    assert len(list(loader)) == 5
+    assert len(set(multiprocessing.active_children()) - others) == workers
+    loader.restart()
+    assert eventually(lambda: set(multiprocessing.active_children()) <= others)
+    assert (len(list(loader)), loader.epoch) == (5, 2)
+
+
+@pytest.mark.parametrize("copies_attributes", [True, False])
+def test_a_subclass_that_only_wraps_a_loader_is_refused(copies_attributes):
+    class Wrapper(TorchLoader):
+        def __init__(self, inner):
+            vars(self).update(vars(inner) if copies_attributes else {}, inner=inner)
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    with pytest.raises(TypeError, match=r"only wraps another loader.*x.inner = make_stateful\(x.inner\)"):
+        make_stateful(Wrapper(TorchLoader(range(4))))
+
+
+def test_a_subclass_that_holds_a_loader_of_other_data_is_converted():
+    original = Scaled(1)
+    original.validation = TorchLoader(range(3))
+    loader = make_stateful(original)
+    assert len(plain(resumed(make_stateful(original), cut(loader, 2)[1]))) == 3
+
+
+def test_a_generators_state_holds_a_skip():
+    class Passing(TorchLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    loader = make_stateful(Passing(range(6)))
+    batches = iter(loader)
+    next(batches)
+    loader.skip(2)
+    assert plain(resumed(make_stateful(Passing(range(6))), loader.state_dict())) == plain(batches) == [[3], [4], [5]]

@@ -74,8 +74,8 @@ class WorkerState(NamedTuple):
     draws: list[States] | None = None
     progress_mark: int = 0  # A ShardedStream iterator's exact progress. Unlike the snapshot, it is always up to date.
     # The dataset's state at the save, if it could not replace the snapshot. It has any changes that the training script
-    # made to the dataset, which a replay would miss. If a stream has ended and no later epoch continues from it, this
-    # is its last state, which only `dataset_states` reads.
+    # made to the dataset, which a replay would miss. If the stream has ended, this is instead its last state, for
+    # `dataset_states`; or its state at the epoch's start, for `Worker._join_others`.
     present: Frozen | None = None
     tallies: Tallies = {}  # A mixture's counts for each source. Unlike the snapshot, they are always up to date.
     resizes: Resizes = ()  # for a stream whose batch size the script has set: the sizes of this worker's steps
@@ -144,7 +144,7 @@ class Snapshot(NamedTuple):
     unsaved: dict[str, int] | None = None  # checksums of the generators that the stream's own state leaves out
     # The batches in which the dataset created a generator or a stateful object. In mid-epoch, sent only if one is new.
     first_uses: Any = None
-    last_state: Frozen | None = None  # the state of a stream that has ended, if no later epoch continues from it
+    last_state: Frozen | None = None  # what `WorkerState.present` is to hold, if the stream has ended
 
 
 class StateUpdate(NamedTuple):
@@ -212,7 +212,7 @@ def carry_over(state: WorkerState, has_old_read_rules: bool = False) -> WorkerSt
     must then read the stream as those formats did (see `EpochConfig`).
     """
     if not state.started or not (state.steps or state.mid_epoch):
-        state = state._replace(started=False, ended=False, steps=0, progress_mark=0)
+        state = state._replace(started=False, ended=False, steps=0, progress_mark=0, present=None)
     else:
         # Keep the old epoch's last snapshot and later batches, which a resume replays to leave that epoch as this run
         # did. At least one batch is needed, since an `__iter__` with `yield` does nothing until the first `next()`.

@@ -17,7 +17,7 @@ Hosts, for a library that wraps or replaces the loader itself. The first three h
     opacus.py         the signals that `BatchMemoryManager` queues
     ray.py            Ray Train's `prepare_data_loader`
     speechbrain.py    SpeechBrain's own checkpoints
-    host.py           `Host`, their base class; `callers.py` finds their wrappers. List a new one in `HOSTS` below.
+    host.py           `Host`, their base class. List a new one in `HOSTS` below.
 
 `torchdata/` loads the checkpoints of torchdata's `StatefulDataLoader`.
 

@@ -6,42 +6,38 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from ..engine.adapter import StateAdapter
 from ..protocols import has_epoch, read_epoch
 from ..ranks import process_rank
-from .callers import find_caller
-from .host import Host
+from .host import Host, even_if_frozen, instances_of
 
 _PACKAGES = ("lightning.fabric", "lightning_fabric")
 _WRAPPERS = [f"{package}.wrappers" for package in _PACKAGES]
-_REBUILDERS = [f"{package}.utilities.data" for package in _PACKAGES]
 
 
 class FabricHost(Host):
     """Brings the wrapper's count of epochs to that of a loaded state."""
 
+    library = "Lightning"
     remedy = (
         "Under Fabric, save the loader that setup_dataloaders() returns, through fabric.save(). "
         "Lightning's Trainer saves its loaders itself, through ExactResume"
     )
+    probe = "__pl_saved_args"
 
     @classmethod
-    def after_init(cls, loader: Any) -> None:
+    def is_probing(cls) -> bool:
         # On several devices, Lightning builds a loader again with a distributed sampler.
-        call = find_caller(_REBUILDERS, "_reinstantiate_wrapped_cls") if process_rank().world_size > 1 else None
-        original: Any = call and call.f_locals.get("orig_object")
-        if hasattr(original, "_loader_replaced"):
-            original._loader_replaced("Lightning", cls.remedy)
+        return process_rank().world_size > 1
 
     @classmethod
     def before_iter(cls, loader: Any) -> None:
         loaded = loader._loader_resumes_from()
-        call = loaded and find_caller(_WRAPPERS, "__iter__")
-        wrapper: Any = call and call.f_locals.get("self")
-        is_ours = getattr(wrapper, "_dataloader", None) is loader
-        if not is_ours:
+        wrapper = loaded and _running_wrapper(loader)
+        if wrapper is None:
             return
         state = loaded.checkpoint.state
         count = state.config.object_epochs.get("sampler", state.config.epoch)  # the wrapper's, in the saved epoch
@@ -52,6 +48,19 @@ class FabricHost(Host):
             count += loader._loader_progress().epoch > state.config.epoch
         _set_epoch(loader, count)
         wrapper._num_iter_calls = count + 1
+
+
+def _running_wrapper(loader: Any) -> Any:
+    """Return Fabric's wrapper around `loader`, if that is what is iterating it, and otherwise None."""
+    classes = [sys.modules[module]._FabricDataLoader for module in _WRAPPERS if module in sys.modules]
+    generators = instances_of(["types"], "GeneratorType") if classes else []
+    if not any(each.gi_running and each.gi_code is kind.__iter__.__code__ for each in generators for kind in classes):
+        return None
+
+    def search() -> list[Any]:
+        return [each for each in instances_of(_WRAPPERS, "_FabricDataLoader") if each._dataloader is loader]
+
+    return next(iter(even_if_frozen(search)), None)
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

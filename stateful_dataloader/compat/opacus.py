@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..engine.adapter import StateAdapter
-from .host import Host
+from .host import Host, instances_of
 
 _MID_BATCH = (
     "A resume from this state will not be exact: Opacus is inside a logical batch, whose gradients no checkpoint "
@@ -36,7 +36,15 @@ class OpacusAdapter(StateAdapter):
 
 
 class OpacusHost(Host):
-    """Names the functions with which Opacus builds a loader of its own."""
+    """Finds the loader that `make_private` builds in place of the one that it is given."""
 
-    replacers = (("opacus.data_loader", "from_data_loader"), ("opacus.utils.batch_memory_manager", "wrap_data_loader"))
+    library = "Opacus"
     remedy = "Convert the loader that Opacus returns with make_stateful(), and save that"
+
+    @classmethod
+    def has_replaced(cls, loader: Any) -> bool:
+        theirs = instances_of(["opacus.data_loader"], "DPDataLoader")
+        is_theirs = (
+            any(each is loader for each in theirs) or OpacusAdapter(loader.batch_sampler).read_signals() is not None
+        )
+        return not is_theirs and any(vars(each).get("dataset") is loader.dataset for each in theirs)

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from .host import Host
+from typing import Any
+
+from .host import Host, instances_of
+
+_MODULES = ("ray.train.torch.train_loop_utils", "ray.train.v2.torch.train_loop_utils")
 
 
 class RayHost(Host):
-    """Names that function, so that the loader which it has replaced refuses to be saved."""
+    """Finds that loader inside Ray's wrapper."""
 
-    replacers = (
-        ("ray.train.torch.train_loop_utils", "with_sampler"),
-        ("ray.train.v2.torch.train_loop_utils", "with_sampler"),
-    )
+    library = "Ray Train"
     remedy = "Give the loader a DistributedSampler and device= yourself, and iterate it without prepare_data_loader()"
+
+    @classmethod
+    def has_replaced(cls, loader: Any) -> bool:
+        inner = [vars(wrapper).get("_dataloader") for wrapper in instances_of(_MODULES, "_WrappedDataLoader")]
+        on_same_data = [each for each in inner if getattr(each, "dataset", None) is loader.dataset]
+        return bool(on_same_data) and all(each is not loader for each in on_same_data)

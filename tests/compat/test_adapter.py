@@ -14,6 +14,8 @@ ANSWERS = {
     "int": 7,
     "str | None": "why",
     "dict[str, int]": {"path": 2},
+    "dict[str, Any]": {"buffer": [2]},
+    "tuple[int, ...] | None": (),
     "ShardOrders": ((1,),),
 }
 

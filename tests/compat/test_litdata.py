@@ -36,7 +36,7 @@ def loader_of(dataset, workers="0"):
 def test_resumes_exactly(folders, make, workers):
     batches = assert_resumes(lambda: loader_of(make(folders), workers))
     half = len(batches) // 2
-    assert (batches[:half] != batches[half:]) == (workers != "2")  # It counts its passes, in the copy that makes them.
+    assert batches[:half] != batches[half:]
 
 
 @pytest.mark.parametrize("make", [single, combined])

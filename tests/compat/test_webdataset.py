@@ -4,7 +4,7 @@ import pytest
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
 from stateful_dataloader.streams import Partitioned
-from tests.compat.support import WORKERS, assert_resumes, loaded, rows
+from tests.compat.support import WORKERS, assert_resumes, loaded, rows, train
 from tests.partitions import Job
 
 wds = pytest.importorskip("webdataset")
@@ -51,7 +51,28 @@ def test_resumes_exactly(shards, name, workers):
 
 
 def test_resumes_with_new_workers_each_epoch(shards):
-    assert_resumes(lambda: loader_of(reshuffled(shards), "2"))
+    batches = assert_resumes(lambda: loader_of(reshuffled(shards), "2"))
+    assert batches == train(loader_of(reshuffled(shards), "persistent"), 2)[0]
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_stage_that_counts_epochs_gets_the_loaders(shards, workers):
+    loader, later = loader_of(reshuffled(shards), workers), loader_of(reshuffled(shards), workers)
+    orders = [list(loader) for _ in loader.epochs(3)]
+    later.set_epoch(2)
+    assert orders[0] != orders[1] != orders[2] == list(later)
+
+
+def test_a_stage_keeps_the_count_that_it_was_built_with(shards):
+    def make():
+        return wds.WebDataset(shards, shardshuffle=False).compose(wds.detshuffle(8, epoch=10))
+
+    assert train(loader_of(make(), "2"), 2)[0] == train(loader_of(make(), "persistent"), 2)[0]
+
+
+@pytest.mark.parametrize("options", [{"resume": "replay"}, {"snapshot_every_n_steps": None}])
+def test_it_resumes_without_a_snapshot_of_the_counts(shards, options):
+    assert_resumes(lambda: DataLoader(reshuffled(shards), 4, collate_fn=rows, num_workers=2, **options))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every resumed loop must see the batches, and end with the weights, of the unbroken one."""
 
+import inspect
 import itertools
 import sys
 import warnings
@@ -314,9 +315,21 @@ def check_a_wrapped_sharded_stream_is_not_shared_out_again():
             list(prepare(accelerator_with(dispatch_batches=False), DataLoader(ranked, 2)))
 
 
-def check_plain_prepare_is_warned_of():
-    with pytest.warns(ResumeWarning, match=r"replaces a StatefulDataLoader.*prepare\(accelerator, loader\)"):
-        accelerator_with().prepare(numbers()())
+def check_what_plain_prepare_breaks_is_reported():
+    for replace in (accelerator_with().prepare, lambda loader: accelerate.skip_first_batches(loader, 1)):
+        original = numbers()()
+        accelerator_with()
+        inspect.getmembers(original)
+        state = original.state_dict()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ResumeWarning)
+            replacement = replace(original)
+            assert list(replacement)  # as for a validation
+        with pytest.raises(StateError, match=r"Accelerate has replaced this loader.*prepare\(accelerator, loader\)"):
+            original.state_dict()
+        with pytest.warns(ResumeWarning, match="loaded state has no effect"):
+            original.load_state_dict(state)
+        assert list(original) and original.state_dict()  # The script trains on the original after all.
     for config in ({}, {"dispatch_batches": False}):
         loader = accelerator_with(**config).prepare(torch.utils.data.DataLoader(support.sharded_stream(), 2))
         with warnings.catch_warnings(record=True) as caught:
@@ -331,7 +344,7 @@ CHECKS = [
     check_metrics_count_each_sample_once,
     check_the_order_is_accelerates,
     check_a_wrapped_sharded_stream_is_not_shared_out_again,
-    check_plain_prepare_is_warned_of,
+    check_what_plain_prepare_breaks_is_reported,
 ]
 
 

@@ -14,7 +14,7 @@ import torch
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
 from stateful_dataloader.distributed import in_step
 from stateful_dataloader.sampler import ShardedSampler, TokenBudgetSampler
-from tests.data import Counting, Numbers, Rewinding, Shuffled, Stream
+from tests.data import Counting, Flawed, Numbers, Rewinding, Shuffled, Stream
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, Sized, noisy_numbers
 from tests.support import ENVIRONMENT, output_of, seed_all
@@ -103,6 +103,13 @@ class SaveEverywhere(L.Callback):
         self.save(trainer, "end")
 
 
+class WithoutOurs(L.Callback):
+    """Takes out the callback that joins by itself, which leaves plain Lightning."""
+
+    def on_fit_start(self, trainer, model):
+        trainer.callbacks = [each for each in trainer.callbacks if "stateful_dataloader" not in type(each).__module__]
+
+
 def trainer_with(*callbacks, **options):
     options = {"max_epochs": 3, "limit_val_batches": 0, "enable_checkpointing": False} | options
     return L.Trainer(
@@ -136,6 +143,27 @@ def pair(mode, *makers):
     return lambda: CombinedLoader([make() for make in makers], mode)
 
 
+class Restarting(torch.utils.data.Sampler):
+    """It has no length, and its `set_epoch` takes it back to its start."""
+
+    epoch = position = 0
+
+    def set_epoch(self, epoch):
+        self.epoch, self.position = epoch, 0
+
+    def __iter__(self):
+        while self.position < 9:
+            self.position += 1
+            yield (self.position + self.epoch) % 9
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
 VALIDATED = {"limit_val_batches": 2, "val_check_interval": 2}
 SCENARIOS = {
     "map-style": (numbers(), {}),
@@ -164,6 +192,7 @@ SCENARIOS = {
     "cycled loaders": (pair("max_size_cycle", numbers(), lambda: DataLoader(noisy_numbers(4), 2, True)), {}),
     "zipped loaders": (pair("min_size", numbers(), lambda: DataLoader(noisy_numbers(20), 2, True)), {}),
     "stream with seed=": (stream(Stream, seed=3), {}),
+    "sampler without a length": (lambda: DataLoader(Numbers(9), 2, sampler=Restarting()), {}),
     "in step": (lambda: in_step(stream(Rewinding)()), {}),
 }
 ON_TWO_RANKS = list(SCENARIOS)[:6]
@@ -202,7 +231,7 @@ def test_a_restart_after_every_batch_changes_nothing(make_loader, tmp_path):
 def test_the_callback_leaves_an_unbroken_run_alone(make_loader):
     seed_all(0)
     bare = Model(make_loader)
-    trainer_with().fit(bare)
+    trainer_with(WithoutOurs()).fit(bare)
     assert fit(make_loader).seen == bare.seen
 
 
@@ -277,11 +306,11 @@ def test_a_checkpoint_amid_a_long_accumulation_goes_back_to_the_last_step(kind, 
 
 @pytest.mark.parametrize("make_new", [lambda: DataLoader(Rewinding(7), 2), lambda: DataLoader(Numbers(7), 2)])
 @pytest.mark.parametrize(("cut", "epoch"), [("0-after1", 0), ("1-after1", 1), ("0-end", 1), ("0-last", 1)])
-@pytest.mark.parametrize("saved_by", [[ExactResume], []], ids=["ours", "plain"])
+@pytest.mark.parametrize("saved_by", [ExactResume, WithoutOurs], ids=["ours", "plain"])
 def test_the_model_resumes_on_new_data_when_asked_to(make_new, cut, epoch, saved_by, tmp_path):
     saver = SaveEverywhere(tmp_path)
-    trainer_with(saver, *(kind() for kind in saved_by), max_epochs=2).fit(Model(numbers()))
-    if saved_by:
+    trainer_with(saver, saved_by(), max_epochs=2).fit(Model(numbers()))
+    if saved_by is ExactResume:
         with pytest.raises(StateError, match="data_version"):
             fit(make_new, checkpoint=tmp_path / cut)
     later = SaveEverywhere(tmp_path / "new")
@@ -318,7 +347,7 @@ def test_the_other_package_takes_the_same_callback(tmp_path):
 
 
 def test_a_checkpoint_without_the_callback_warns(tmp_path):
-    trainer_with(SaveEverywhere(tmp_path), max_epochs=1).fit(Model(numbers()))
+    trainer_with(SaveEverywhere(tmp_path), WithoutOurs(), max_epochs=1).fit(Model(numbers()))
     with pytest.warns(ResumeWarning, match="saved without ExactResume"):
         assert len(fit(numbers(), checkpoint=tmp_path / "0-after1").seen) == 13
 
@@ -429,6 +458,9 @@ def on_two_ranks(folder):
     assert isinstance(rebuilt.sampler, torch.utils.data.DistributedSampler)
     assert {name: getattr(rebuilt, name) for name in options} == options
 
+    fit(ELASTIC["partitioned"], SaveEverywhere(folder / "three steps"), max_epochs=1)
+    assert len(fit(lambda: DataLoader(Flawed(8, {2}), on_error="skip"), max_epochs=1).seen) == 4
+
     for name, make_loader in ELASTIC.items():
         seen = fit(make_loader, SaveEverywhere(folder / name), checkpoint=folder / f"one-{name}", max_epochs=1).seen
         assert [batch.index for batch in seen[1:]] == [batch.index + 1 for batch in seen[:-1]]
@@ -450,6 +482,10 @@ def test_two_ranks_and_a_change_of_their_number(tmp_path):
         assert sorted(sample[0] for seen in batches for sample in seen.batch) == list(range(24))
         next_epoch = fit(make_loader, checkpoint=tmp_path / name / "0-last", max_epochs=2).seen
         assert [seen.batch for seen in next_epoch] == [seen.batch for seen in fit(make_loader, max_epochs=2).seen[12:]]
+    # Three steps on two ranks, and then one rank that accumulates two batches.
+    checkpoint = tmp_path / "three steps" / "0-after2"
+    seen = fit(ELASTIC["partitioned"], checkpoint=checkpoint, max_epochs=1, accumulate_grad_batches=2).seen
+    assert [batch.step for batch in seen] == [3, 3, 4, 4, 5, 5]
     with pytest.raises(StateError, match="same world size"):
         fit(stream(Replayed), checkpoint=tmp_path / "stream" / "1-after1")
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from stateful_dataloader import DataLoader, StateError
-from tests.data import Numbers, Rewinding, Stream
+from stateful_dataloader.sampler import ShardedSampler
+from tests.data import Flawed, Numbers, Rewinding, Stream
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Replayed, Sized, noisy_numbers
 from tests.support import indices, seed_all
@@ -291,7 +292,35 @@ def test_what_cannot_be_exact_is_refused(tmp_path):
 ELASTIC = {"sampler": lambda: Numbers(24), "shards": support.sharded_stream, "partitioned": support.partitioned_stream}
 
 
+def check_unequal_shares_by_epochs(folder):
+    """The shares have 2 and 7 steps."""
+    options = {"max_steps": 16, "save_strategy": "epoch", "logging_strategy": "epoch", "eval_strategy": "epoch"}
+    unbroken = train(support.uneven_stream(), folder, **options)
+    assert list(unbroken.cuts) == [7, 14, 16]
+    assert unbroken.seen == train(support.uneven_stream(), folder / "by steps", max_steps=16, save_steps=99).seen
+    for step in (7, 14):
+        resumed = train(support.uneven_stream(), folder / "resumed", folder / f"checkpoint-{step}", **options)
+        assert resumed.seen == unbroken.seen[step:]
+        assert list(resumed.cuts) == [later for later in unbroken.cuts if later > step]
+
+    class Unpadded(StatefulTrainer):
+        def get_train_dataloader(self):
+            sampler = ShardedSampler(range(5), pad=False)
+            return prepare(self.accelerator, DataLoader(self.train_dataset, sampler=sampler, collate_fn=collate))
+
+    with pytest.raises(ValueError, match="Pass max_steps"):
+        train(Numbers(5), folder, kind=Unpadded)
+
+
+def test_a_batch_that_loses_its_samples_changes_no_count(tmp_path):
+    run = train(
+        Flawed(5, {2}), tmp_path, trainer={"loader_options": {"on_error": "skip"}}, per_device_train_batch_size=1
+    )
+    assert (len(run.seen), run.epoch) == (15, 3)
+
+
 def on_two_ranks(folder):
+    check_unequal_shares_by_epochs(folder / "unequal")
     for name in ON_TWO_RANKS:
         first, second = support.from_all_ranks(check_scenario(name, folder / name).seen)
         assert first != second

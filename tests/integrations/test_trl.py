@@ -2,11 +2,12 @@
 
 import gc
 import json
+import warnings
 
 import pytest
 import torch
 
-from stateful_dataloader import ShardedStream
+from stateful_dataloader import ResumeWarning, ShardedStream
 from stateful_dataloader.streams import JsonLines
 from tests.integrations import support
 
@@ -106,3 +107,32 @@ def test_resume_equals_the_unbroken_run(make_dataset, tmp_path):
         rest, resumed_weights = train(make_dataset, tmp_path, tmp_path / "unbroken" / f"checkpoint-{step}")
         assert 0 < len(rest) < len(seen) and rest == seen[-len(rest) :]
         assert resumed_weights == weights
+
+
+def test_a_checkpoint_between_two_uses_of_a_rollout_warns_and_any_other_is_exact(tmp_path):
+    if not hasattr(trl, "GRPOTrainer"):
+        pytest.skip("this TRL has no GRPO")
+    config = transformers.GPT2Config(len(ROWS) + 2, n_embd=8, n_layer=1, n_head=1, eos_token_id=0, bos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+
+    class Rollouts(StatefulTrainer, trl.GRPOTrainer):
+        pass
+
+    def grpo(save_steps, checkpoint=None):
+        options = {"num_generations": 2, "num_iterations": 2, "max_completion_length": 4, "learning_rate": 0.01}
+        options |= {"per_device_train_batch_size": 4, "use_cpu": True, "bf16": False, "report_to": "none"}
+        trainer = Rollouts(
+            transformers.GPT2LMHeadModel.from_pretrained(tmp_path),
+            lambda completions, **_: [float(len(text)) for text in completions],
+            trl.GRPOConfig(str(tmp_path), max_steps=4, save_steps=save_steps, **options),
+            train_dataset=datasets.Dataset.from_dict({"prompt": [f"w{number}" for number in range(8)]}),
+            processing_class=make_tokenizer(),
+        )
+        trainer.train(checkpoint)
+        return support.weights_of(trainer.model)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ResumeWarning)
+        assert grpo(2) == grpo(2, str(tmp_path / "checkpoint-2"))
+    with pytest.warns(ResumeWarning, match="present rollout.*a multiple of 2"):
+        grpo(3)

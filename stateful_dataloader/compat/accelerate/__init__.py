@@ -11,26 +11,43 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..callers import find_caller
-from ..host import Host
-from .splitting import REMEDY, AccelerateAdapter, warn_if_shared_out_again
+from ...engine.settings import samplers_in
+from ..host import Host, even_if_frozen, instances_of
+from ..torchdata import is_replaced_by
+from .splitting import REMEDY, AccelerateAdapter, is_running, warn_if_shared_out_again
 from .wrapper import WrapperState, add_hooks
+
+_MODULES = ["accelerate.data_loader"]
 
 
 class AccelerateHost(Host):
-    """Takes charge of the state of a wrapper that is building the loader."""
+    """Notices that Accelerate replaces the loader, or takes charge of the state of a wrapper that has built it."""
 
-    replacers = (("accelerate.data_loader", "prepare_data_loader"), ("accelerate.data_loader", "skip_first_batches"))
+    library = "Accelerate"
     remedy = REMEDY
+    probe = "_is_accelerate_prepared"
 
     @classmethod
-    def after_init(cls, loader: Any) -> None:
-        building = find_caller(["accelerate.data_loader"], "__init__")
-        if building is None or not building.f_locals.get("use_stateful_dataloader"):
-            return
-        WrapperState(building.f_locals["self"], loader)
-        if preparing := find_caller(["accelerate.accelerator"], "prepare_data_loader"):
-            add_hooks(preparing.f_locals["self"])
+    def is_probing(cls) -> bool:
+        return is_running()
+
+    @classmethod
+    def has_replaced(cls, loader: Any) -> bool:
+        # `skip_first_batches` does not read the probe, but builds its loader around our batch sampler.
+        if loader.batch_sampler is None or not is_running():
+            return False
+        skipping = instances_of(_MODULES, "SkipBatchSampler")
+        return any(link is loader.batch_sampler for each in skipping for link in samplers_in(each).values())
+
+    @classmethod
+    def before_first_save(cls, loader: Any) -> None:
+        # A wrapper takes a state as soon as it has built its loader.
+        wrappers = instances_of(_MODULES, "DataLoaderAdapter") if is_replaced_by(type(loader)) else []
+        for wrapper in wrappers:
+            if vars(wrapper).get("base_dataloader") is loader:
+                WrapperState(wrapper, loader)
+                for accelerator in even_if_frozen(lambda: instances_of(["accelerate.accelerator"], "Accelerator")):
+                    add_hooks(accelerator)
 
 
 __all__ = ["AccelerateAdapter", "AccelerateHost", "warn_if_shared_out_again"]

@@ -26,7 +26,7 @@ class AccelerateAdapter(StateAdapter):
 
 def warn_if_shared_out_again(stream: object, share: Rank) -> None:
     """Warn if `stream` reads only one rank's `share`, and the Accelerate loader that is iterating splits it again."""
-    if share.world_size == 1 or not _is_running():
+    if share.world_size == 1 or not is_running():
         return
     loader = sys.modules["accelerate.state"].GradientState().active_dataloader
     is_accelerates = type(loader).__module__.startswith("accelerate.")
@@ -39,7 +39,7 @@ def warn_if_shared_out_again(stream: object, share: Rank) -> None:
         )
 
 
-def _is_running() -> bool:
+def is_running() -> bool:
     """Whether the training script has set Accelerate up, as by creating an `Accelerator`. This imports nothing."""
     state = sys.modules.get("accelerate.state")
     return state is not None and bool(state.is_initialized())

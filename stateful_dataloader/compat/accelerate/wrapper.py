@@ -112,7 +112,7 @@ class WrapperState:
 
 def add_hooks(accelerator: Any) -> None:
     """Have `save_state` and `load_state` keep a file for each process."""
-    if accelerator not in _hooked:
+    if accelerator not in _hooked and "_save_model_state_pre_hook" in vars(accelerator):  # It is fully built.
         _hooked.add(accelerator)
         accelerator.register_save_state_pre_hook(functools.partial(_before_save, accelerator))
         accelerator.register_load_state_pre_hook(functools.partial(_before_load, accelerator))

@@ -4,6 +4,13 @@
 """
 
 from .convert import convert_torchdata
-from .read import TorchdataState, is_torchdata_loader, is_torchdata_state, read_torchdata_state
+from .read import TorchdataState, is_replaced_by, is_torchdata_loader, is_torchdata_state, read_torchdata_state
 
-__all__ = ["TorchdataState", "convert_torchdata", "is_torchdata_loader", "is_torchdata_state", "read_torchdata_state"]
+__all__ = [
+    "TorchdataState",
+    "convert_torchdata",
+    "is_replaced_by",
+    "is_torchdata_loader",
+    "is_torchdata_state",
+    "read_torchdata_state",
+]

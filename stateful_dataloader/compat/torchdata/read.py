@@ -7,6 +7,7 @@ different places. The record hides those differences.
 from __future__ import annotations
 
 import reprlib
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -58,6 +59,11 @@ class TorchdataState(NamedTuple):
 
 def is_torchdata_loader(kind: type) -> bool:
     return kind.__module__.startswith("torchdata.stateful_dataloader")
+
+
+def is_replaced_by(kind: type) -> bool:
+    """Whether `replace_torchdata()` has made `kind` the class that importing torchdata's loader gives."""
+    return getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None) is kind
 
 
 def is_torchdata_state(value: object) -> bool:

@@ -74,9 +74,12 @@ def copy_of(dataset: T, shared: Iterable[object] = (), made: dict[int, Any] | No
     """
     memory = FixedMemory()
     kept = {id(part): part for part in shared} | (made or {})
-    parts = list(
-        _find_objects(lambda part: id(part) in kept or _is_numeric_array(part) or memory.is_fixed(part), dataset)
-    )
+
+    def is_special(part: object) -> bool:
+        return id(part) in kept or _is_numeric_array(part) or memory.is_fixed(part) or _is_optimizer(part)
+
+    parts = list(_find_objects(is_special, dataset))
+    kept = {id(part): _copy_of_optimizer(part) for part in parts if _is_optimizer(part)} | kept
     versions = (
         (part, memory.version_for_copy(part)) for part in parts if id(part) not in kept and memory.is_fixed(part)
     )
@@ -84,6 +87,20 @@ def copy_of(dataset: T, shared: Iterable[object] = (), made: dict[int, Any] | No
     memo.update({id(part): version for part, version in versions if version is not None} | kept)
     memo.update(_copies_of_views([part for part in parts if _is_numeric_array(part) and id(part) not in memo], memo))
     return copy.deepcopy(dataset, memo)
+
+
+def _is_optimizer(value: Any) -> bool:
+    return issubclass(type(value), torch.optim.Optimizer)
+
+
+def _copy_of_optimizer(optimizer: Any) -> Any:
+    """Return a copy that shares the model's weights, and has lists of its own, such as a queue that a sampler fills.
+
+    `deepcopy` would copy every weight. It would also have torch patch the optimizer's class, which breaks some.
+    """
+    copied = object.__new__(type(optimizer))
+    vars(copied).update({name: each[:] if type(each) is list else each for name, each in vars(optimizer).items()})
+    return copied
 
 
 def _is_numeric_array(value: Any) -> bool:

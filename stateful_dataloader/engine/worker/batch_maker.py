@@ -176,10 +176,6 @@ class BatchMaker:
         user.adapters.write_epochs(counts)
         self._context.write(generators)
 
-    def join_others(self) -> None:
-        """Take one item from a stream whose copies start together, so that the other workers can resume theirs."""
-        next(iter(self._user.target), None)
-
     def _make_seeded(self, task: Task) -> tuple[Any, int]:
         """Make a batch under `seed=`, seeding the dataset's own generators for each sample too.
 

@@ -81,6 +81,7 @@ class Snapshotter:
         self._keeps_tail = False
         self._due_in = 1  # steps until the next snapshot
         self._has_stepped = False
+        self._at_start: Frozen | None = None  # the dataset's state just before this epoch's `iter()`, if it is known
         self._sent_state = b""
         self._sent_generators: States = {}
         self._sent_first_uses: list[Any] = []
@@ -104,7 +105,7 @@ class Snapshotter:
         dataset is unchanged since it was built. A resume then gets the same state from its own new dataset.
         """
         is_wanted = self._uses_state and (bool(self._config.interval) or not is_as_built)
-        snapshot = self._user.try_capture() if is_wanted else None
+        snapshot = self._at_start = self._user.try_capture() if is_wanted else None
         self._sent_state = b""
         generators = self._context.read_for_state()
         self._unsaved.begin(generators)
@@ -129,6 +130,7 @@ class Snapshotter:
         """
         self.follow(iterator)
         self._unsaved.resume(state)
+        self._at_start = None if state.mid_epoch else state.user_state
         self._has_stepped = state.steps > 0
         self._sent_state = state.user_state.data if state.user_state else b""
         if state.mid_epoch:
@@ -326,13 +328,16 @@ class Snapshotter:
 
     def _at_end(self) -> Snapshot:
         """Take the snapshot of an exhausted stream. A resume loads it only if the next epoch reuses the dataset."""
-        last_state = None
-        if self._takes_snapshots and not self._config.carries_over:
+        last_state = None  # see `WorkerState.present`
+        if self._takes_snapshots and not (self._config.carries_over and is_stateful(self._user.target)):
             last_state = self._user.try_capture(self.iterator)
+        elif self._user.adapters.starts_together():
+            last_state = self._at_start
         self._user.adapters.after_end()
         if not self._config.carries_over:
             return Snapshot(None, {}, last_state=last_state)
-        return self._between_epochs(self._user.capture() if self._uses_state else None, self._context.read_own())
+        snapshot = self._between_epochs(self._user.capture() if self._uses_state else None, self._context.read_own())
+        return snapshot._replace(last_state=last_state)
 
     def _interval(self) -> int:
         """Return the number of steps from one snapshot to the next."""

@@ -279,7 +279,7 @@ class Worker(QueueAware):
             self._seed_stream()
         if state.ended:
             if state.steps and self._config.num_workers and self._user.adapters.starts_together():
-                self._maker.join_others()
+                self._join_others(state)
             return None
         self._maker.make_generators()
         self._user.before_epoch()
@@ -295,6 +295,14 @@ class Worker(QueueAware):
         self._has_more = True
         self._must_check_copies = self._context.is_partition and self._config.shown_workers > 1
         return update
+
+    def _join_others(self, state: WorkerState) -> None:
+        """Begin again a stream that has ended, because the other workers wait for this one as they resume."""
+        if state.present is None:
+            self._epoch_setter.align_counters(self._user, self._config)
+        else:
+            self._user.load_object(state.present.thaw())
+        next(iter(self._user.target), None)
 
     def _pass_on_epoch(self, epoch: EpochStart, has_past: bool) -> None:
         """Call `set_epoch` on the dataset and the objects inside it, unless they have had that call already.

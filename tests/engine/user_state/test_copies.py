@@ -108,3 +108,17 @@ def test_each_copy_of_an_mmap_has_its_own_position(tmp_path):
         lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, offset=mmap.PAGESIZE)
     lines.readline()
     assert [each.read() for each in (copy_of(lines), copy_of(lines), lines)] == [b"2\n3\n"] * 3
+
+
+def test_an_optimizer_is_copied_without_its_weights_and_without_a_change_to_its_class():
+    class Wrapping(torch.optim.Optimizer):
+        def __init__(self, weight):
+            self.weight, self.queue = weight, [1]
+
+        def step(self):
+            return "stepped"
+
+    original = Wrapping(torch.ones(1))
+    [copied] = copy_of([original])
+    copied.queue.append(2)
+    assert (copied.weight is original.weight, original.queue, original.step()) == (True, [1], "stepped")

@@ -1,0 +1,53 @@
+"""A batch that loses all its samples under `on_error="skip"`."""
+
+import pytest
+
+from stateful_dataloader import DataLoader
+from tests.data import Flawed, Shuffled
+from tests.support import indices, plain, resumed, seed_all, through_disk
+
+pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_after_batch_and_progress_count_only_delivered_batches(workers):
+    trained, state = [], {}
+    while len(trained) < 7:  # Each run trains on two batches, though it has read all that are left.
+        loader = resumed(DataLoader(Flawed(10, {0, 3, 4}), on_error="skip", num_workers=workers), state)
+        assert loader.progress.batches == len(trained)
+        trained += plain(loader)[:2]
+        state = through_disk(loader.state_dict(after_batch=len(trained)))
+    assert indices(trained) == [1, 2, 5, 6, 7, 8, 9]
+
+
+def relied_on(bad, **options):
+    loader = DataLoader(Flawed(8, bad, noisy=True), on_error="skip", **options)
+    loader._loader_rely_on_length()
+    return loader
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("bad", "expected"),
+    [({3}, [0, 1, 2, 2, 4, 5, 6, 7]), ({0, 1, 7}, [2, 2, 2, 3, 4, 5, 6, 6]), (set(range(8)), [])],
+)
+def test_if_the_length_is_relied_on_another_batch_takes_its_place(bad, expected, workers):
+    assert indices(plain(relied_on(bad, num_workers=workers))) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"shuffle": True},
+        lambda: {"shuffle": True, "seed": 1, "threads_per_worker": 2},
+        lambda: {"sampler": Shuffled(8), "num_workers": 2},
+        lambda: {"seed": 1, "num_workers": 1, "max_workers": 2},
+    ],
+)
+def test_that_resumes_from_every_step(options):
+    seed_all(0)
+    loader = relied_on({0, 4, 7}, **options())
+    batches, states = zip(*((batch.tolist(), through_disk(loader.state_dict())) for batch in loader), strict=True)
+    assert len(batches) == 8
+    for done, state in enumerate(states[:-1], 1):
+        assert tuple(plain(resumed(relied_on({0, 4, 7}, **options()), state))) == batches[done:], done
