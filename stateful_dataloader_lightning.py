@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 _PACKAGE = "stateful_dataloader"  # also the key under which `ExactResume` saves in a checkpoint
+_PREPARE = "_prepare_dataloader"  # the method of Lightning's data connector that adds a distributed sampler
 
 
 def for_lightning() -> Any:
@@ -34,23 +35,44 @@ def _callback_class(module: str) -> type:
 
 
 class _Waiting:
-    """Waits for a sign that the run uses the package. A script may import it as late as in `train_dataloader()`."""
+    """Waits for a sign that the run uses the package, which a script may import only as it builds its loaders."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and _PACKAGE in sys.modules:
-            self._hand_over(trainer, pl_module)
+            self._hand_over(trainer)
+        elif stage == "fit" and hasattr(connector := getattr(trainer, "_data_connector", None), _PREPARE):
+            # No hook runs between `train_dataloader()` and the step in which Lightning may split a loader's data again.
+            setattr(connector, _PREPARE, functools.partial(self._prepare, trainer))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and _PACKAGE in checkpoint:
-            self._hand_over(trainer, pl_module).on_load_checkpoint(trainer, pl_module, checkpoint)
+            self._hand_over(trainer).on_load_checkpoint(trainer, pl_module, checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if _PACKAGE in sys.modules:
-            self._hand_over(trainer, pl_module).on_train_start(trainer, pl_module)
+            self._hand_over(trainer).on_train_start(trainer, pl_module)
 
-    def _hand_over(self, trainer: Any, pl_module: Any) -> Any:
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _stop_waiting(trainer)
+
+    def _prepare(self, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        connector = trainer._data_connector
+        if _PACKAGE in sys.modules and self in trainer.callbacks:
+            self._hand_over(trainer)
+            return getattr(connector, _PREPARE)(*args, **kwargs)
+        return getattr(type(connector), _PREPARE)(connector, *args, **kwargs)
+
+    def _hand_over(self, trainer: Any) -> Any:
         from stateful_dataloader.integrations.lightning.automatic import AutomaticResume
 
+        _stop_waiting(trainer)
         callback = trainer.callbacks[trainer.callbacks.index(self)] = AutomaticResume()
-        callback.setup(trainer, pl_module, "fit")
+        callback.setup(trainer, trainer.lightning_module, "fit")
         return callback
+
+
+def _stop_waiting(trainer: Any) -> None:
+    """Take our stand-in for Lightning's preparation of a loader away, if it is there."""
+    attributes = getattr(getattr(trainer, "_data_connector", None), "__dict__", {})
+    if isinstance(attributes.get(_PREPARE), functools.partial):
+        del attributes[_PREPARE]

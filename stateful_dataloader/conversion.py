@@ -44,6 +44,7 @@ T = TypeVar("T")
 CURRENT = "_loader_current_epoch"  # the loader's `CurrentEpoch`
 _TALLY = "_StatefulDataLoader__tally"  # the newest iterator's `_Tally`
 _TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every iterator that is under way
+_ORDER = ("dataset", "sampler", "batch_sampler")
 _CONVERT_INNER = "Convert the one inside it: x.{0} = make_stateful(x.{0})"
 _READS_AHEAD = (
     "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "
@@ -108,7 +109,8 @@ def _check(loader: object, arguments: dict[str, Any]) -> None:
         advice = f". {_CONVERT_INNER.format(min(inner))}" if inner else ""
         raise TypeError(f"make_stateful takes a torch.utils.data.DataLoader, got {type(loader).__name__}{advice}")
     for name, other in inner.items() if type(loader).__iter__ is not DataLoader.__iter__ else ():
-        if attributes.get("dataset", other.dataset) is other.dataset:
+        # A wrapper has copied the inner loader's attributes, or has none of torch's.
+        if all(key not in attributes or attributes[key] is getattr(other, key) for key in _ORDER):
             raise TypeError(
                 f"{type(loader).__name__} only wraps another loader, so converting it would save nothing. "
                 f"{_CONVERT_INNER.format(name)}. If the wrapper reads ahead, save that with state_dict(after_batch=n)"

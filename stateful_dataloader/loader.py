@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from . import torch_private
 from .arguments import OwnArguments, check_argument, check_before_iterating, check_seed, check_together, show_argument
 from .checkpoint.changes import changes_in_stream, describe_moved_state, with_present_shards
-from .checkpoint.codec import decode, encode
+from .checkpoint.codec import decode, encode, is_state
 from .checkpoint.migrate import NOT_CHECKED
 from .checkpoint.records import Saved
 from .checkpoint.validation import validate
@@ -36,7 +36,7 @@ from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
 from .engine.tuning.stats import Stats
 from .errors import ResumeWarning, check_integer, log_changes, logger
 from .protocols import as_stream
-from .replacement import PROBES, Usage, noting_calls
+from .replacement import PROBES, Usage, note_calls_of_iter
 from .sampler import PermutationSampler
 from .streams import Partitioned, ShardedStream
 
@@ -69,8 +69,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         max_worker_restarts: How many times a dead worker is replaced for one batch, before `next()` raises.
         on_error: With "skip", a map-style dataset's failing sample is logged and dropped. Its batch is shorter, or is
             left out if it is empty. But where other ranks or a framework count on the epoch's length, an empty batch is
-            replaced by the samples of the one before. The 100th failure in a row is still raised, and so is any in
-            `collate_fn`.
+            replaced by an earlier one, which a validation then counts twice. The 100th failure in a row is still
+            raised, and so is any in `collate_fn`.
         device: Delivers batches on this device. It moves the tensors in a batch, and calls an object's own `to()`.
         threads_per_worker: How many calls of a map-style dataset's `__getitem__` each worker keeps in flight, up to
             1,024. The dataset must be thread-safe, so give each thread its own file handle or connection.
@@ -105,7 +105,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__iter__ is not StatefulDataLoader.__iter__:
-            cls.__iter__ = noting_calls(cls.__iter__)  # type: ignore[method-assign]
+            note_calls_of_iter(cls)
 
     def __init__(
         self,
@@ -280,12 +280,17 @@ class StatefulDataLoader(DataLoader[T_co]):
 
         Setting it to None cancels that load, and setting it to a state loads that one.
         """
+        if "next_iter_state" in vars(self):
+            return cast("Mapping[str, Any]", vars(self)["next_iter_state"])
         # Not a `dict`: some code cancels the load if it finds one without torchdata's private keys.
         return None if self.__unused_state is None else types.MappingProxyType(self.__unused_state)
 
     @next_iter_state.setter
     def next_iter_state(self, state: Mapping[str, Any] | None) -> None:
-        if state is not None:
+        vars(self).pop("next_iter_state", None)
+        if not (state is None or is_state(state) or is_torchdata_state(state)):
+            vars(self)["next_iter_state"] = state  # A subclass may use this name for something else.
+        elif state is not None:
             StatefulDataLoader.load_state_dict(self, state)
         elif self.__unused_state is not None:
             self.__controller.cancel_load(self.__settings())

@@ -8,6 +8,7 @@ Neither is a fault until the loader is saved, as a validation loader never is. S
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import weakref
 from collections.abc import Callable
@@ -50,7 +51,9 @@ class Usage:
     def note_iterated(self, batches: object) -> None:
         """Note that a subclass's `__iter__` has returned `batches`."""
         self._was_iterated = True
-        self._generator = weakref.ref(batches) if inspect.isgenerator(batches) else type(None)
+        inside = gc.get_referents(batches)  # The generator may be in a wrapper, such as `map`.
+        generator = next(filter(inspect.isgenerator, [batches, *inside, *gc.get_referents(*inside)]), None)
+        self._generator = type(None) if generator is None else weakref.ref(generator)
 
     def warn_of_lost_load(self) -> None:
         if replaced := self._replacement():
@@ -94,16 +97,18 @@ class Usage:
         return generator is not None and inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
 
 
-def noting_calls(iterate: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Return a subclass's `__iter__`, wrapped so that the loader learns of each call."""
+def note_calls_of_iter(kind: type[Any]) -> None:
+    """Wrap the `__iter__` of a subclass, so that the loader learns of each call."""
+    own = vars(kind).get("__iter__")
 
-    @functools.wraps(iterate)
+    @functools.wraps(kind.__iter__)
     def __iter__(loader: Any) -> Any:
-        batches = iterate(loader)
+        # An inherited method is looked up at each call, since a further subclass may put another before it.
+        batches = super(kind, loader).__iter__() if own is None else own(loader)
         loader._loader_iterated(batches)
         return batches
 
-    return __iter__
+    kind.__iter__ = __iter__
 
 
 class Probe:

@@ -217,9 +217,9 @@ def test_a_subclass_that_only_wraps_a_loader_is_refused(copies_attributes):
         make_stateful(Wrapper(TorchLoader(range(4))))
 
 
-def test_a_subclass_that_holds_a_loader_of_other_data_is_converted():
+def test_a_subclass_that_holds_another_loader_is_converted():
     original = Scaled(1)
-    original.validation = TorchLoader(range(3))
+    original.validation = TorchLoader(original.dataset)
     loader = make_stateful(original)
     assert len(plain(resumed(make_stateful(original), cut(loader, 2)[1]))) == 3
 

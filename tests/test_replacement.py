@@ -45,3 +45,34 @@ def test_a_generator_that_has_yet_to_start_can_be_saved():
     loader = Passing(range(2))
     batches = iter(loader)
     assert plain(resumed(Passing(range(2)), loader.state_dict())) == plain(batches) == [[0], [1]]
+
+
+def test_one_that_is_inside_another_iterator_can_too():
+    class Mapping(DataLoader):
+        def batches(self):
+            yield from super().__iter__()
+
+        def __iter__(self):
+            return map(torch.neg, self.batches())
+
+    loader = Mapping(range(2))
+    batches = iter(loader)
+    assert plain(resumed(Mapping(range(2)), loader.state_dict())) == plain(batches) == [[0], [-1]]
+
+
+def test_subclasses_keep_their_order_of_methods():
+    class Adding(DataLoader):
+        def __iter__(self):
+            return (batch + 1 for batch in super().__iter__())
+
+    class Plain(Adding):
+        pass
+
+    class Doubling(Adding):
+        def __iter__(self):
+            return (batch * 2 for batch in super().__iter__())
+
+    class Both(Plain, Doubling):
+        pass
+
+    assert plain(Both(range(2))) == [[2], [4]]

@@ -106,3 +106,18 @@ def test_an_iterator_counts_its_batches_with_those_before_a_resume(kind):
     assert [batches._num_yielded, *(batches._num_yielded for _ in itertools.islice(batches, 2))] == [0, 1, 2]
     batches = iter(resumed(kind(range(8), 2), loader.state_dict()))
     assert [batches._num_yielded, *(batches._num_yielded for _ in batches)] == [2, 3, 4]
+
+
+def test_cancelling_undoes_every_load_that_was_never_used():
+    saved = DataLoader(range(4), 2)
+    saved.batch_sampler.batch_size = 3
+    state = cut(saved, 1)[1]
+    loader = resumed(resumed(DataLoader(range(4), 2), state), state)
+    loader.next_iter_state = None
+    assert plain(loader) == [[0, 1], [2, 3]]
+
+
+def test_a_subclass_may_keep_something_else_under_that_name():
+    loader = type("Own", (DataLoader,), {})(range(2))
+    loader.next_iter_state = "warm"
+    assert (loader.next_iter_state, plain(loader)) == ("warm", [[0], [1]])

@@ -163,6 +163,7 @@ _EPOCH_CONFIG = Record(
     variant=IfAny(COUNT),
     has_old_read_rules=IfAny(FLAG),
     resizes=_RESIZES,
+    start_up_size=IfAny(COUNT),
 )
 
 _EPOCH_STATE = Record(

@@ -160,6 +160,7 @@ class EpochConfig(NamedTuple):
     # worker and not worker 0 of 1, and the samples of a batch that failed are lost.
     has_old_read_rules: bool = False
     resizes: Resizes = ()  # the sizes that the script has set on the batch sampler. This alone changes in mid-epoch.
+    start_up_size: int = 0  # the size that the script had set before the run's first epoch, or 0 if none
 
     @property
     def latest_batch_size(self) -> int | None:
@@ -193,7 +194,8 @@ class EpochState(NamedTuple):
     prefetched: tuple[Any, ...] = ()
     check_batches: tuple[CheckBatches, ...] = ()  # for each worker, the batches that a resume makes again as a check
     left_out: int = 0  # how many of `batches` were never delivered, because `on_error="skip"` dropped all their samples
-    # Under `on_error="skip"`, `[indices, their offsets]` of the last delivered batch. See `Scheduler._fill_place`.
+    # Under `on_error="skip"`, if the sampler has to be iterated: `[indices, their offsets]` of the last delivered
+    # batch, which can stand in for one that loses all its samples.
     spare: Any = None
 
     @property

@@ -61,8 +61,15 @@ from .webdataset import WebDatasetAdapter
 
 # The order matters: if a hook such as `why_replayed` returns something on two adapters, the earlier one's is used.
 ADAPTERS = (
-    *(WebDatasetAdapter, MosaicAdapter, LitDataAdapter, HuggingFaceAdapter, DataPipesAdapter),
-    *(UltralyticsAdapter, OpacusAdapter, AccelerateAdapter, FabricAdapter),
+    WebDatasetAdapter,
+    MosaicAdapter,
+    LitDataAdapter,
+    HuggingFaceAdapter,
+    DataPipesAdapter,
+    UltralyticsAdapter,
+    OpacusAdapter,
+    AccelerateAdapter,
+    FabricAdapter,
 )
 HOSTS = (AccelerateHost, FabricHost, OpacusHost, RayHost, SpeechBrainHost)
 RANK_READERS = tuple(adapter.rank_of for adapter in ADAPTERS)

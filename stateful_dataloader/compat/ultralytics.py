@@ -7,13 +7,14 @@ from typing import Any
 from torch.utils.data import ConcatDataset
 
 from ..engine.adapter import StateAdapter
+from ..introspection.probing import attribute
 
 
 class UltralyticsAdapter(StateAdapter):
     """Saves the indices of those images, which a dataset keeps in `buffer`, and loads the images again at a resume."""
 
     def __init__(self, target: Any) -> None:
-        parts = target.datasets if issubclass(type(target), ConcatDataset) else [target]
+        parts = attribute(target, "datasets", ()) if issubclass(type(target), ConcatDataset) else [target]
         self._datasets = [part for part in parts if _keeps_recent_images(part)]
 
     def has_hidden_state(self) -> bool:

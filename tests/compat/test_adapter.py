@@ -4,7 +4,9 @@ import inspect
 from unittest import mock
 
 import pytest
+from torch.utils.data import ConcatDataset
 
+from stateful_dataloader import DataLoader
 from stateful_dataloader.engine.adapter import AllAdapters, StateAdapter
 
 HOOKS = [name for name, value in vars(StateAdapter).items() if inspect.isfunction(value) and name != "__init__"]
@@ -30,3 +32,10 @@ def test_a_hook_reaches_an_adapter_between_two_that_keep_the_default(hook):
     assert getattr(AllAdapters(None, [StateAdapter, kind, StateAdapter]), hook)(*arguments) == override.return_value
     override.assert_called_once_with(*arguments)
     assert getattr(AllAdapters(None, [StateAdapter]), hook)(*arguments) == getattr(StateAdapter(None), hook)(*arguments)
+
+
+def test_a_concat_dataset_without_its_list_is_left_alone():
+    class Own(ConcatDataset):
+        __init__, __len__, __getitem__ = object.__init__, lambda self: 2, lambda self, index: index
+
+    assert list(DataLoader(Own(), None)) == [0, 1]

@@ -273,6 +273,13 @@ def test_a_scheduled_accumulation_holds_in_a_resumed_epoch(tmp_path):
     assert fit(numbers(), schedule(), checkpoint=tmp_path / "1-after1").seen == unbroken.seen[7:]
 
 
+def test_steps_stay_whole_under_a_limit_when_the_accumulation_changes(tmp_path):
+    options = {"max_epochs": 1, "limit_train_batches": 8}
+    fit(stream(Endless), SaveEverywhere(tmp_path), **options)
+    seen = fit(stream(Endless), checkpoint=tmp_path / "0-after4", accumulate_grad_batches=2, **options).seen
+    assert [batch.step for batch in seen] == [5, 5, 6, 6]
+
+
 def test_a_stateful_stream_is_not_read_again(tmp_path):
     fit(lambda: DataLoader(Audited(10)), SaveEverywhere(tmp_path), max_epochs=1)
     dataset = Audited(10)

@@ -1,12 +1,13 @@
 """Lightning with nothing but the import swapped: the callback that joins through the entry point."""
 
+import functools
 import importlib.metadata
 import pickle
 
 import pytest
 import torch
 
-from stateful_dataloader import DataLoader, ResumeWarning
+from stateful_dataloader import DataLoader, ResumeWarning, StateError
 from tests.data import Flawed, Numbers
 from tests.integrations import support
 from tests.integrations.support import Replayed
@@ -116,6 +117,74 @@ def test_a_batch_that_loses_its_samples_changes_no_count(bad, tmp_path):
     seen = fit(make_loader, SaveEverywhere(tmp_path), accumulate_grad_batches=2, **options).seen
     assert (seen[9], seen[19]) == ("validated after step 5", "validated after step 10")
     assert fit(make_loader, checkpoint=tmp_path / "0-after7", accumulate_grad_batches=2, **options).seen == seen[8:]
+
+
+@pytest.mark.parametrize("reloads", [0, 1])
+@pytest.mark.parametrize(("step", "size"), [(2, 2), (2, 8), (6, 2), (6, 8)])
+def test_a_batch_size_that_a_hook_sets_resumes_with_lightnings_counts(step, size, reloads, tmp_path):
+    class Resizing(Model):
+        def __init__(self, make_loader):
+            super().__init__(functools.cache(make_loader))
+
+        def on_train_batch_end(self, *arguments):
+            if self.global_step == step:
+                self.trainer.train_dataloader.batch_sampler.batch_size = size
+
+    def make_loader():
+        return DataLoader(Numbers(24), 4)
+
+    saver, options = SaveEverywhere(tmp_path), {"kind": Resizing, "reload_dataloaders_every_n_epochs": reloads}
+    unbroken = fit(make_loader, saver, **options)
+    for cut in ("0-after2", "1-start", "1-after1"):
+        assert fit(make_loader, checkpoint=tmp_path / cut, **options).seen == unbroken.seen[saver.learnt[cut] :], cut
+
+
+def test_a_loader_that_cannot_be_saved_trains_until_it_is(tmp_path):
+    class Bypassing(DataLoader):
+        def __iter__(self):
+            return iter(torch.utils.data.DataLoader(self.dataset, 2))
+
+    model = fit(lambda: Bypassing(Numbers(4), 2), max_epochs=2)
+    assert len(model.seen) == 4
+    with pytest.raises(StateError, match="has never called super"):
+        model.trainer.save_checkpoint(tmp_path / "last")
+
+
+def test_it_joins_when_a_reload_first_brings_our_loader(tmp_path):
+    class Changing(Model):
+        def train_dataloader(self):
+            return numbers(seed=0)() if self.current_epoch else torch.utils.data.DataLoader(Numbers(10), 2)
+
+    options = {"kind": Changing, "reload_dataloaders_every_n_epochs": 1}
+    unbroken = fit(None, SaveEverywhere(tmp_path), **options)
+    assert fit(None, checkpoint=tmp_path / "1-after1", **options).seen == unbroken.seen[7:]
+
+
+TWO_RANKS_LATE_IMPORT = """
+import lightning.pytorch as L, torch
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+    def train_dataloader(self):
+        from stateful_dataloader import DataLoader, sampler
+        return DataLoader(range(16), 2, sampler=sampler.ShardedSampler(range(16)))
+    def training_step(self, batch, index):
+        self.seen += batch.tolist()
+        return self.weight.sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+model = Model()
+L.Trainer(max_epochs=1, devices=2, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(model)
+print(len(model.seen), "samples")
+"""
+
+
+def test_two_ranks_do_not_split_a_share_again_after_a_late_import(tmp_path):
+    (tmp_path / "late.py").write_text(TWO_RANKS_LATE_IMPORT)
+    assert support.launch(2, tmp_path / "late.py").count("8 samples") == 2
 
 
 LATE_IMPORT = """

@@ -1,10 +1,11 @@
 """A batch that loses all its samples under `on_error="skip"`."""
 
 import pytest
+from torch.utils.data import DistributedSampler
 
 from stateful_dataloader import DataLoader
 from tests.data import Flawed, Shuffled
-from tests.support import indices, plain, resumed, seed_all, through_disk
+from tests.support import cut, indices, plain, resumed, seed_all, through_disk
 
 pytestmark = pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning")
 
@@ -29,7 +30,7 @@ def relied_on(bad, **options):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     ("bad", "expected"),
-    [({3}, [0, 1, 2, 2, 4, 5, 6, 7]), ({0, 1, 7}, [2, 2, 2, 3, 4, 5, 6, 6]), (set(range(8)), [])],
+    [({3}, [0, 1, 2, 2, 4, 5, 6, 7]), ({0, 1, 7}, [2, 2, 2, 3, 4, 5, 6, 6])],
 )
 def test_if_the_length_is_relied_on_another_batch_takes_its_place(bad, expected, workers):
     assert indices(plain(relied_on(bad, num_workers=workers))) == expected
@@ -51,3 +52,21 @@ def test_that_resumes_from_every_step(options):
     assert len(batches) == 8
     for done, state in enumerate(states[:-1], 1):
         assert tuple(plain(resumed(relied_on({0, 4, 7}, **options()), state))) == batches[done:], done
+
+
+def test_another_ranks_state_gives_this_ranks_stand_in():
+    def on(rank):
+        return relied_on({5}, sampler=DistributedSampler(range(8), 2, rank, shuffle=False))
+
+    assert indices(plain(resumed(on(1), cut(on(0), 2)[1]))) == indices(plain(on(1)))[2:] == [3, 7]
+
+
+def test_a_skipped_batch_can_stand_in():
+    loader = relied_on({7})
+    loader.skip(7)
+    assert indices(plain(loader)) == [6]
+
+
+def test_if_no_batch_can_stand_in_it_raises():
+    with pytest.raises(RuntimeError, match="no other can take its place"):
+        list(relied_on(set(range(8))))

@@ -140,3 +140,26 @@ def test_a_size_that_is_no_count_is_refused():
     loader.batch_sampler.batch_size = 0
     with pytest.raises(ValueError, match="batch_size must be an integer from 1"):
         next(batches)
+
+
+def test_a_size_that_is_set_at_every_start_up_does_not_hide_a_later_one():
+    def start_up():
+        loader = DataLoader(range(28), 2)
+        loader.batch_sampler.batch_size = 4
+        return loader
+
+    loader = start_up()
+    next(iter(loader))
+    loader.batch_sampler.batch_size = 8
+    assert list(map(len, resumed(start_up(), loader.state_dict()))) == [8, 8, 8]
+
+
+@pytest.mark.parametrize("fetches_again", [False, True])
+@pytest.mark.parametrize("make", [lambda: range(36), Even])
+def test_an_earlier_state_keeps_the_sizes_of_the_batches_that_were_read_ahead(make, fetches_again):
+    loader = DataLoader(make(), 2)
+    batches = iter(loader)
+    assert len(list(itertools.islice(batches, 2))) == 2
+    loader.batch_sampler.batch_size = 8
+    assert not fetches_again or len(next(batches)) == 8
+    assert list(map(len, resumed(DataLoader(make(), 2), loader.state_dict(after_batch=1)))) == [2, 8, 8, 8, 8]

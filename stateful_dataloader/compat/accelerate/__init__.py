@@ -45,7 +45,7 @@ class AccelerateHost(Host):
         wrappers = instances_of(_MODULES, "DataLoaderAdapter") if is_replaced_by(type(loader)) else []
         for wrapper in wrappers:
             if vars(wrapper).get("base_dataloader") is loader:
-                WrapperState(wrapper, loader)
+                WrapperState(wrapper, loader).install()
                 for accelerator in even_if_frozen(lambda: instances_of(["accelerate.accelerator"], "Accelerator")):
                     add_hooks(accelerator)
 

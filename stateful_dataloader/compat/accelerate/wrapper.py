@@ -44,9 +44,13 @@ class WrapperState:
         self._is_dispatcher = type(wrapper).__name__ == "DataLoaderDispatcher"
         self._batches_at_load = 0  # how many batches the loader had delivered, in all epochs, at the last load
         self._loaded: Mapping[str, Any] | None = None  # the last state that was loaded, until a second loop begins
-        # The wrapper's `_update_state_dict` takes a state for every batch. `state_dict` below has no need of that.
+
+    def install(self) -> None:
+        """Put this object's methods in the place of the wrapper's."""
+        # The wrapper's `_update_state_dict` takes a state for every batch, which `state_dict` below does not need.
+        # `dict` stands in for it as a function that does nothing and can be pickled.
         methods = {"state_dict": self.state_dict, "load_state_dict": self.load_state_dict, "begin": self._begin}
-        vars(wrapper).update(methods, _update_state_dict=dict, **{_ATTRIBUTE: self})
+        vars(self._wrapper).update(methods, _update_state_dict=dict, **{_ATTRIBUTE: self})
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as of the last step that the training loop has been given."""

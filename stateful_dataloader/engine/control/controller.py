@@ -183,6 +183,8 @@ class Controller:
             )
         status, epoch = manager.status, manager.epoch_number
         self.load(settings, replaced._replace(signature=signature_of(settings)))
+        if replaced.batch_size_set:
+            settings.index_sampler.batch_size = replaced.batch_size_set
         if status.pending_set_epoch is not None or status.named_loaded_epoch:
             self.set_epoch(epoch if status.named_loaded_epoch else status.next_epoch)
 

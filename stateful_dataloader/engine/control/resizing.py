@@ -19,6 +19,8 @@ from ...errors import check_integer
 from ..order import torchs_batch_sampler
 from ..settings import Settings
 
+_KEPT = 1024  # for how many past batches the sizes are kept, for `state_dict(after_batch=n)`
+
 
 def size_now(settings: Settings) -> int | None:
     """Return the batch sampler's present `batch_size`, or None unless it groups indices as torch's does."""
@@ -43,7 +45,7 @@ def resized(state: EpochState, settings: Settings) -> EpochConfig | None:
     first = next_batch + config.num_workers * (settings.prefetch_factor or 2)
     if first and settings.index_sampler.drop_last:
         return None
-    return config._replace(resizes=with_resize(from_batch(config.resizes, next_batch), first, size))
+    return config._replace(resizes=with_resize(from_batch(config.resizes, next_batch - _KEPT), first, size))
 
 
 def is_same_script(checkpoint: Checkpoint, built: int | None) -> bool:
@@ -69,10 +71,12 @@ def for_this_loader(checkpoint: Checkpoint, settings: Settings, built: int | Non
 def restore_size(checkpoint: Checkpoint, settings: Settings, built: int | None, is_unused: bool) -> None:
     """Give the batch sampler the size that it had at the save, unless the script has chosen another for this run.
 
-    `is_unused` says that the loader has never been iterated, so that a size set on it was meant for the resume.
+    `is_unused` says that the loader has never been iterated. A size that has been set on it was then chosen for this
+    run, unless the saved run had set the same one before its first epoch.
     """
-    size = size_now(settings)
-    if size is not None and built == checkpoint.state.config.batch_size and not (is_unused and size != built):
+    config, size = checkpoint.state.config, size_now(settings)
+    is_chosen = is_unused and size not in (built, config.start_up_size)
+    if size is not None and built == config.batch_size and not is_chosen:
         saved = checkpoint.batch_size_set or built
         if saved != size:
             settings.index_sampler.batch_size = saved

@@ -78,7 +78,11 @@ def load(
     try:
         if pinned_before is None:
             before = manager.pin_checkpoint(settings)
-            loaded = loaded._replace(replaced=before if is_users and before.state.finished else None)
+            size = resizing.size_now(settings) or 0
+            replaced = before._replace(batch_size_set=size) if before.state.finished else None
+            if manager.is_loaded and manager.loaded is not None:  # The earlier load was never used.
+                replaced = manager.loaded.replaced or replaced
+            loaded = loaded._replace(replaced=replaced if is_users else None)
         manager.warn.forget()
         if is_users:
             log_if_sources_have_moved(checkpoint.state, manager.objects)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...checkpoint import check_batches
+from ...checkpoint import check_batches, values
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States
 from ...checkpoint.records import Checkpoint, EarlyExit, EpochState, SamplerState
@@ -27,6 +27,7 @@ from ..user_state.embedded_generators import find_embedded
 from ..user_state.state import UserState
 from .epoch import Epoch
 from .lifecycle import EpochStatus, LoaderStatus
+from .resizing import resized
 from .user_objects import UserObjects
 
 
@@ -91,6 +92,9 @@ def checkpoint_in_the_past(
     `past` is the epoch's status after that batch, and `present` is the checkpoint as of now.
     """
     state = state_to_save(epoch.put_back(past.state), False, settings, objects)
+    # Later batches have had their sizes already, so keep the present record of those, with any change that is pending.
+    latest = resized(epoch.status.state, settings) or epoch.status.state.config
+    state = state._replace(config=state.config._replace(resizes=latest.resizes))
     now, then = (each.sampler and each.sampler.worker for each in (present.state, state))
     if (
         objects.sampler.attributes
@@ -171,7 +175,8 @@ def _trimmed(state: EpochState) -> EpochState:
         own = sampler.check_batches and check_batches.to_save_for_sampler(sampler.check_batches, worker)
         sampler = without_users_indices(sampler._replace(worker=worker, check_batches=own))
     kept = check_batches.to_save(state.check_batches, state.workers, state.config.workers_carry_over, state.finished)
-    return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)), check_batches=kept)
+    spare = state.spare if state.spare and values.is_standard(state.spare[0]) else None
+    return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)), check_batches=kept, spare=spare)
 
 
 def require_snapshots(state: EpochState) -> None:

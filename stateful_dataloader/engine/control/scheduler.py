@@ -12,10 +12,10 @@ map-style dataset an `IndexPrefetcher` pulls the indices. A stream's worker is s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...checkpoint import values
 from ...checkpoint.batch_sizes import size_at
 from ...checkpoint.check_batches import CheckBatch, CheckBatches
 from ...checkpoint.records import EpochConfig, EpochState, new_record
@@ -35,6 +35,10 @@ from .worker_group import WorkerGroup
 
 MAX_FAILURES_IN_A_ROW = 100
 _JUST_STARTED = WorkerState(started=True)
+_NO_STAND_IN = (
+    'A batch has lost all its samples under on_error="skip", and no other can take its place. It cannot be left out, '
+    "since another rank or the training framework counts on the epoch's length. Mend the samples that the log names"
+)
 _DEPENDS_ON_WORKER = (
     "max_workers is not used, because a batch may depend on the worker that makes it: the dataset has a state, or "
     "reads the id, seed or num_workers of get_worker_info() as it loads a sample. Raise num_workers instead."
@@ -93,9 +97,9 @@ class Scheduler:
         self._failures = state.failures
         self._left_out = state.left_out
         self._spare = state.spare
-        self._keeps_spare = settings.on_error == "skip"
+        self._skips_errors = settings.on_error == "skip"
         self._needs_every_batch = needs_every_batch
-        self._stand_ins = 0  # how many stand-ins have been tried for the batch that is due; see `_fill_place`
+        self._stand_ins: Iterator[Any] | None = None  # those yet to be tried for the batch that is due
         self._first_states = state.workers
 
         is_inline = workers.pool.is_inline
@@ -185,10 +189,10 @@ class Scheduler:
                 # Storage was unreachable, and the error may have ended the stream's generator. Raise, so that the
                 # `Epoch` drops this scheduler and restarts the workers from the last delivered batch.
                 raise failure.take()
-            if self._keeps_spare and not failure:
-                if not reply.samples and self._fill_place(task, reply):
+            if self._skips_errors:
+                if not (reply.samples or failure) and self._fill_place(task, reply):
                     continue
-                self._note_spare(task, reply)
+                self._note_outcome(task, reply)
             if reply.evidence is not None and not failure:
                 self._note_check_batch(task, reply, reply.evidence)
             self._count_reply(task, reply)
@@ -377,20 +381,17 @@ class Scheduler:
     def _fill_place(self, task: Task, reply: Reply) -> bool:
         """Ask for a stand-in for a batch that has lost all its samples, if the epoch must not get shorter.
 
-        The stand-in loads the samples of the previous batch again, or at the epoch's start those of a later one. It
-        takes the lost batch's place, so all ranks stay at the same position. Returns False if the batch is left out.
+        The stand-in loads another batch's samples. It takes the lost batch's place, so all ranks stay at the same
+        position. Returns False if the batch is to be left out.
         """
         prefetcher = self._prefetcher
         assert prefetcher is not None
         if not self._needs_every_batch():
             return False
-        spare, self._spare = self._spare, None
-        if spare is None:
-            self._stand_ins += 1
-            if (later := prefetcher.upcoming(self._stand_ins)) is None:
-                return False
-            spare = later.indices, later.places
         self._count_skipped(task, reply)
+        self._stand_ins = self._stand_ins or self._stand_ins_for(task)
+        if (spare := next(self._stand_ins, None)) is None:
+            raise RuntimeError(_NO_STAND_IN)
         logger.warning("A batch lost all its samples, so another is loaded in its place to keep the epoch's length.")
         stand_in = task._replace(indices=spare[0], places=spare[1])
         tasks = [stand_in if each is task else each for each in prefetcher.tasks]
@@ -399,12 +400,25 @@ class Scheduler:
         prefetcher.move_to(self._workers, tasks, self._turn)
         return True
 
-    def _note_spare(self, task: Task, reply: Reply) -> None:
-        """Count a batch that is left out, or keep the indices of one that is delivered, for `_fill_place`."""
-        self._stand_ins = 0
+    def _stand_ins_for(self, task: Task) -> Iterator[Any]:
+        """Yield `[indices, their offsets]` of the batches before `task`, latest first, and then of those after it."""
+        assert self._prefetcher is not None and self.reader is not None
+        if self._spare is not None:
+            yield self._spare
+        later = itertools.takewhile(bool, map(self._prefetcher.upcoming, itertools.count(1)))
+        for other in itertools.chain(self.reader.batches_before(task), later):
+            assert other is not None
+            yield [other.indices, other.places]
+
+    def _note_outcome(self, task: Task, reply: Reply) -> None:
+        """Count a batch that is left out. Keep a delivered one's indices, if the reader cannot find them again."""
+        assert self.reader is not None
+        self._stand_ins = None
+        if reply.failure:
+            return
         if not reply.samples:
             self._left_out += 1
-        elif task.indices is not None and len(task.indices) and values.is_standard(task.indices):
+        elif self.reader.batching.seekable is None and len(task.indices):
             self._spare = [task.indices, task.places]
 
     def _restart_workers(self, states: Sequence[WorkerState]) -> None:

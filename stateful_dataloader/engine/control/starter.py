@@ -118,6 +118,7 @@ class EpochStarter:
         # even if its number is the same as in the last epoch.
         is_missed = was_named and self._continues_workers(last)
         same = [name for name in epochs if is_missed and epochs[name] == before.get(name)]
+        resizes = resizes_at_start(settings, self._objects.built_batch_size)
         shared_seed = None
         if self._wants_shared_seed:
             shared_seed = self._objects.dataset.adapters.agree_on_seed(self._seed_for("pipe", number))
@@ -127,7 +128,8 @@ class EpochStarter:
             num_workers=settings.num_workers,
             persistent=settings.persistent_workers,
             batch_size=self._objects.built_batch_size,
-            resizes=resizes_at_start(settings, self._objects.built_batch_size),
+            resizes=resizes,
+            start_up_size=resizes[0].size if resizes and last.is_before_first_epoch else last.config.start_up_size,
             shared_seed=shared_seed,
             object_epochs=epochs,
             announce_epoch=was_named or epochs.get("dataset") != before.get("dataset"),

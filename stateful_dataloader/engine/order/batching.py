@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,10 @@ class SamplerReader(ABC):
         This is done only if the sampler will not go on with that epoch: it is exhausted, or the loop has left the
         epoch (`is_left`), as after a `break`. A sampler that does go on is checked as it resumes.
         """
+
+    def batches_before(self, task: Task) -> Iterator[Task]:
+        """Yield the tasks for this rank's batches before `task`, latest first, if they can be computed."""
+        return iter(())
 
     def keep_signals(self, batches: int) -> None:  # noqa: B027
         """Keep queued only the signals of the last `batches` batches pulled. See `StateAdapter.read_signals`."""

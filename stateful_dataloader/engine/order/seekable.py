@@ -10,7 +10,7 @@ from __future__ import annotations
 import array
 import itertools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -87,6 +87,18 @@ class SeekableReader(SamplerReader):
         if self.batching.drop_last:
             return samples // size, samples - samples % size
         return -(-samples // size), samples
+
+    def batches_before(self, task: Task) -> Iterator[Task]:
+        size = self.batching.size
+        for start in range(task.positions[0] - size, -size, -size):
+            present = self.state
+            self.state = present._replace(pulled=max(0, start), undelivered=())
+            earlier = self.pull(task.worker)
+            self.state = present
+            if self._counter is not None:
+                self._counter._set_count(present.pulled)
+            if earlier is not None:
+                yield earlier
 
     def may_run_ahead(self) -> bool:
         return not self._order.overrun or self._positions_left() >= self.batching.size

@@ -139,7 +139,9 @@ class PreparedLoader:
         if accelerator.num_processes > 1:
             self.loader._loader_rely_on_length()
         if self.loader is not loader:
-            loader._loader_replaced("prepare()", "Save through accelerator.save_state(), which includes that one")
+            loader._loader_replaced(
+                "prepare()", "Use accelerator.save_state(), which saves the loader that it returned"
+            )
         self.dataset = loader.dataset
         self.batch_size = loader.batch_size
         # The indices of the batch that the training loop has. `loader.last_indices` is one batch further on.

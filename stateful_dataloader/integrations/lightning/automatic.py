@@ -68,7 +68,7 @@ class AutomaticResume(private.Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._gives_way:
             return
-        is_in_charge = self._check_loaders(trainer, pl_module)
+        is_in_charge = self._check_loaders(trainer)
         if self._has_loaded and not is_in_charge:
             warnings.warn(_UNUSED.format(self._obstacle or _NOT_OURS), ResumeWarning, stacklevel=2)
         elif trainer.ckpt_path and trainer.global_step and not self._has_loaded and has_our_loader(trainer):
@@ -78,17 +78,19 @@ class AutomaticResume(private.Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # `reload_dataloaders_every_n_epochs` may have replaced the loaders.
-        if self._inner is not None and self._check_loaders(trainer, pl_module):
+        if self._inner is None and not (self._gives_way or self._obstacle) and has_our_loader(trainer):
+            self.setup(trainer, pl_module, "fit")
+        if self._inner is not None and self._check_loaders(trainer):
             self._inner.on_train_epoch_start(trainer, pl_module)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._inner is not None:
             self._inner.on_save_checkpoint(trainer, pl_module, checkpoint)
-        elif not self._gives_way and has_our_loader(trainer):
-            warnings.warn(_UNSUPPORTED.format(self._obstacle or _NOT_OURS), ResumeWarning, stacklevel=2)
+        elif self._obstacle and has_our_loader(trainer):
+            warnings.warn(_UNSUPPORTED.format(self._obstacle), ResumeWarning, stacklevel=2)
 
-    def _check_loaders(self, trainer: Trainer, pl_module: LightningModule) -> bool:
-        """Return whether `ExactResume` can follow the present loaders. If not, leave the rest of `fit` to Lightning."""
+    def _check_loaders(self, trainer: Trainer) -> bool:
+        """Return whether `ExactResume` can follow the present loaders. If not, leave them to Lightning."""
         if self._inner is None:
             return False
         try:

@@ -22,7 +22,16 @@ from ...distributed import merge_states
 from ...errors import ResumeWarning, StateError, logger
 from ...loader import StatefulDataLoader
 from . import private
-from .loaders import after_first_step, batches_done, is_about_to_cycle, loaders_of, may_run_out, prepare_loader, sit_out
+from .loaders import (
+    after_first_step,
+    batches_done,
+    is_about_to_cycle,
+    is_resized,
+    loaders_of,
+    may_run_out,
+    prepare_loader,
+    sit_out,
+)
 from .private import Counts, FitLoop, Overrides
 
 if TYPE_CHECKING:
@@ -88,6 +97,7 @@ class ExactResume(private.Callback):
         self._loaded: list[Bookmark] = []  # each rank's saved point to resume from, until training starts
         self._resumed: Bookmark | None = None  # after a resume in mid-epoch, the loaded point; None after a fetch
         self._training_generators: States = {}  # the global generators at the end of the last training batch
+        self._held_warnings: dict[str, type[Warning]] = {}  # messages for the next checkpoint, with their categories
         self._must_check_step = False  # whether to call `after_first_step` (for `in_step`) after the next batch
         self._fit_overrides = Overrides()  # methods of Lightning's that we replace until `fit` ends
         self._step_overrides = Overrides()  # methods of the module that we replace for one step without a batch
@@ -151,6 +161,10 @@ class ExactResume(private.Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._advance_bookmark(trainer.validating)
         self._capture_states()
+        while self._held_warnings:
+            warnings.warn(*self._held_warnings.popitem(), stacklevel=2)
+        if self._bookmark is not None and self._bookmark.error is not None:
+            raise StateError(self._bookmark.error)
         bookmarks = self._loaded  # A resumed run that had nothing left to train saves what it loaded.
         if self._bookmark is not None:
             own = self._bookmark._replace(data_version=self.data_version)
@@ -227,6 +241,8 @@ class ExactResume(private.Callback):
         assert loop is not None
         if self._resumed is not None:  # This is the first fetch after a resume in mid-epoch.
             loop.restart_loaders()
+            if self._resumed.lengths:
+                loop.write_lengths(self._resumed.lengths)
             _GENERATORS.write(self._resumed.generators)
             loop.end_restart(self._resumed.counts)
             self._resumed = None
@@ -252,7 +268,9 @@ class ExactResume(private.Callback):
         counts = loop.counts_before_next_epoch(step.counts) if ended else step.counts
         places = [_place_of(loader, loop, step) for loader in self._loaders]
         generators = self._training_generators if validating else _GENERATORS.read()
-        self._bookmark = Bookmark(counts, [], generators, discard=ended and not loop.is_exhausted, places=places)
+        lengths = loop.read_lengths() if any(map(is_resized, self._loaders)) else None
+        discard = ended and not loop.is_exhausted
+        self._bookmark = Bookmark(counts, [], generators, discard, lengths=lengths, places=places)
 
     def _capture_states(self) -> None:
         """Store the loaders' states in `_bookmark`, the point to resume from. This is too slow to do for every batch.
@@ -260,8 +278,13 @@ class ExactResume(private.Callback):
         Until then the bookmark has only batch counts, for `state_dict(after_batch=n)`. So this runs for a checkpoint,
         and before a loader moves on so far, as to a new epoch, that it can no longer give the state for that count.
         """
-        if self._bookmark is not None:
+        if self._bookmark is None or not self._bookmark.places:
+            return
+        # The run may never save, so hold back what `state_dict()` has to say until it does.
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             self._bookmark = self._bookmark.with_states()
+        self._held_warnings |= {str(each.message): each.category for each in caught}
 
     # Resuming:
 
@@ -300,8 +323,13 @@ class ExactResume(private.Callback):
             # present loaders are then thrown away, and may rightly be for other data than the checkpoint's.
             if counts.batches or not loop.will_reload or len(bookmark.states) != len(self._loaders):
                 raise StateError(f"{error}. {_NEW_DATA}") from error
+        if world_size_changed or not any(map(is_resized, self._loaders)):
+            bookmark = bookmark._replace(lengths=None)
+        if bookmark.lengths:
+            loop.write_lengths(bookmark.lengths)
         if counts.batches:
-            loop.continue_epoch(batches_done(loop, self._loaders, counts.batches))
+            done = counts.batches if bookmark.lengths else batches_done(loop, self._loaders, counts.batches)
+            loop.continue_epoch(done)
             self._resumed = bookmark
         else:
             if counts.epoch and not bookmark.states:
@@ -350,7 +378,7 @@ class Place(NamedTuple):
 class Bookmark(NamedTuple):
     """A point that one rank can resume from: the model has learnt from every batch before it, and from no other.
 
-    The names of the fields, apart from `places`, are keys in checkpoints.
+    The names of the fields, apart from `places` and `error`, are keys in checkpoints.
     """
 
     counts: Counts
@@ -361,10 +389,17 @@ class Bookmark(NamedTuple):
     # the last fetch, and a resume repeats that fetch.
     discard: bool = False
     data_version: str | int | None = None
+    # Lightning measures the loaders only when it sets them up. If the script has changed a batch size, a resumed run
+    # would measure other lengths. So in that case this has the saved run's.
+    lengths: dict[str, Any] | None = None
     places: Sequence[Place] = ()  # each loader's position, until `with_states` turns them into `states`
+    error: str | None = None  # why `with_states` could not do that
 
     def with_states(self) -> Bookmark:
-        return self._replace(states=[place.state() for place in self.places], places=()) if self.places else self
+        try:
+            return self._replace(states=[place.state() for place in self.places], places=())
+        except StateError as error:
+            return self._replace(error=str(error), places=())
 
 
 def _place_of(loader: StatefulDataLoader[Any], loop: FitLoop, step: Step) -> Place:
@@ -393,7 +428,7 @@ def _encode_bookmarks(bookmarks: Sequence[Bookmark]) -> list[dict[str, Any]]:
     """Return the bookmarks as plain dicts, which `torch.load(weights_only=True)` accepts."""
     saved = [bookmark._asdict() | {"counts": bookmark.counts._asdict()} for bookmark in bookmarks]
     for fields in saved:
-        del fields["places"]
+        del fields["places"], fields["error"]
     return saved
 
 

@@ -16,6 +16,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from ...distributed.lockstep import InStep, one_epoch
 from ...engine.control.signature import data_rank
+from ...introspection.probing import length_of
 from ...loader import StatefulDataLoader
 from ..doubts import warn_if_maybe_sharded
 from .private import FitLoop, Overrides, log_as_step, logged_by_step, training_loaders
@@ -87,6 +88,14 @@ def is_about_to_cycle(loaders: list[StatefulDataLoader[Any]]) -> bool:
     return len(loaders) > 1 and any(each.batches >= (each.total_batches or 0) for each in progresses)
 
 
+def is_resized(loader: StatefulDataLoader[Any]) -> bool:
+    """Whether the script has set another batch size on the loader's batch sampler, now or earlier in this epoch."""
+    manager = loader._loader_manager()
+    config = manager.current.status.state.config
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    return bool(config.resizes) or (loader.batch_size is not None and size != loader.batch_size)
+
+
 def batches_done(loop: FitLoop, loaders: list[StatefulDataLoader[Any]], saved: int) -> int:
     """Return how many batches of a resumed epoch Lightning should count as done. The checkpoint says `saved`.
 
@@ -96,9 +105,10 @@ def batches_done(loop: FitLoop, loaders: list[StatefulDataLoader[Any]], saved: i
     Lightning also steps the optimizer when its count is a multiple of `accumulate_grad_batches`, which a user changes
     with the number of ranks. So without a length, the count is rounded to such a multiple, and every step stays whole.
     """
-    if loop.length is None:
-        return saved - saved % loop.accumulation or int(min(loop.accumulation, loop.limit - 1))
     loader, *others = loaders
+    if loop.length is None or length_of(loader) is None:  # `limit_train_batches` gives the loop a length.
+        whole = saved - saved % loop.accumulation or loop.accumulation
+        return whole if loop.length is None or whole < loop.length else saved
     progress = loader._loader_progress()
     if others or loop.iterables[0] is not loader or isinstance(loader.dataset, IterableDataset):
         return saved

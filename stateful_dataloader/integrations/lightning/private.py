@@ -191,11 +191,6 @@ class FitLoop:
         return self._fit.trainer.accumulate_grad_batches
 
     @property
-    def limit(self) -> float:
-        """The most batches in an epoch, which is infinite for a loader with no length and no `limit_train_batches`."""
-        return self._fit.max_batches
-
-    @property
     def will_reload(self) -> bool:
         """Whether Lightning will call `train_dataloader()` again before the next epoch."""
         return bool(self._fit._should_reload_train_dl)
@@ -227,6 +222,18 @@ class FitLoop:
     def counts_before_next_epoch(self, counts: Counts) -> Counts:
         """Return the counters at the start of the next epoch, given the `counts` after this epoch's last batch."""
         return counts._replace(epoch=counts.epoch + 1, batches=0, logger_step=counts.logger_step - self._declined)
+
+    def read_lengths(self) -> dict[str, Any]:
+        """Return the numbers that Lightning has worked out from the loaders' lengths. The keys are in checkpoints."""
+        fit = self._fit
+        numbers = {"limits": self._combined.limits, "max_batches": fit.max_batches, "length": self._fetcher.length}
+        return numbers | {"val_check_batch": fit.trainer.val_check_batch}
+
+    def write_lengths(self, numbers: dict[str, Any]) -> None:
+        self._combined.limits = numbers["limits"]
+        self._fit.max_batches = numbers["max_batches"]
+        self._fetcher.length = numbers["length"]
+        self._fit.trainer.val_check_batch = numbers["val_check_batch"]
 
     def set_loaders_epoch(self, epoch: int) -> None:
         """Restore the epoch in which the loaders were built, from which `reload_dataloaders_every_n_epochs` counts."""
