@@ -99,3 +99,11 @@ def body(state):
 def with_body(state, **fields):
     [key] = state.keys() - {"format", "version"}
     return state | {key: (body(state) | fields,)}
+
+
+def skips_finally(frame):
+    """Whether an error that a profile hook raises as `frame` is entered would skip the frame's `finally` blocks.
+
+    Python 3.10 skips them in a generator that it is resuming. A real signal does not.
+    """
+    return sys.version_info < (3, 11) and frame.f_lasti >= 0

@@ -30,6 +30,14 @@ def test_a_loaders_state(release, name):
         assert loaders.resume(loaders.LOADERS[name], saved["state"]) == saved["expected"]
 
 
+def test_another_order_than_the_saved_one_is_refused(release, monkeypatch):
+    saved = archive.read(release, "loaders", "weighted-without-replacement")
+    draw = torch.multinomial
+    monkeypatch.setattr(torch, "multinomial", lambda *args, **options: draw(*args, **options).flip(0))
+    with pytest.raises(StateError, match="another order"):
+        loaders.resume(loaders.LOADERS["weighted-without-replacement"], saved["state"])
+
+
 @pytest.mark.filterwarnings("error::stateful_dataloader.ResumeWarning", "ignore:All workers draw the same")
 @pytest.mark.parametrize("name", hidden.LOADERS)
 def test_a_state_that_did_not_see_into_its_objects(release, name):

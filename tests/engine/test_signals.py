@@ -16,7 +16,20 @@ from stateful_dataloader import StatefulDataLoader
 from stateful_dataloader.engine.worker.context import running
 from tests import data
 from tests.engine.test_faults import sabotaged
-from tests.support import ENVIRONMENT, ROOT, cut, epochs, eventually, output_of, plain, resumed, run, script, seed_all
+from tests.support import (
+    ENVIRONMENT,
+    ROOT,
+    cut,
+    epochs,
+    eventually,
+    output_of,
+    plain,
+    resumed,
+    run,
+    script,
+    seed_all,
+    skips_finally,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -158,6 +171,8 @@ def test_ctrl_c_at_every_call_inside_next_loses_nothing(build, done, loaded):
     def run(calls):
         def interrupt(frame, event, argument):
             nonlocal calls
+            if event == "call" and skips_finally(frame):
+                return
             if event in ("call", "c_return") and frame.f_code is not run.__code__:  # where Python looks for signals
                 calls -= 1
                 if not calls:

@@ -318,6 +318,7 @@ def check_a_wrapped_sharded_stream_is_not_shared_out_again():
 def check_what_plain_prepare_breaks_is_reported():
     for replace in (accelerator_with().prepare, lambda loader: accelerate.skip_first_batches(loader, 1)):
         original = numbers()()
+        original.sampler.generator = torch.Generator()  # An old Accelerate would add one, which the state lacks.
         accelerator_with()
         inspect.getmembers(original)
         state = original.state_dict()

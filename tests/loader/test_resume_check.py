@@ -344,8 +344,8 @@ def test_neither_a_generator_of_the_systems_nor_a_deep_trie_is_a_cause():
 def test_a_fresh_loaders_state_has_the_keys_that_the_distributed_checkpoint_loads_into(build, tmp_path):
     batches = iter(loader := build())
     take(batches, 3)
-    dcp.save({"loader": loader}, checkpoint_id=tmp_path, no_dist=True)
-    dcp.load({"loader": (fresh := build())}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"loader": loader}, checkpoint_id=tmp_path)
+    dcp.load({"loader": (fresh := build())}, checkpoint_id=tmp_path)
     assert plain(fresh) == plain(batches)
 
 

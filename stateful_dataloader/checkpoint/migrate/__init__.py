@@ -8,7 +8,7 @@ fingerprint (checksum) function of format 1. Apart from their keys, old states d
   batches instead, which are dropped.
 - In their runs, a `ShardedStream`'s `read` saw the real worker info, and a failed batch lost its samples.
   `has_old_read_rules` keeps both rules until the interrupted epoch ends.
-- Format 1's fingerprints come from another function. They are dropped, so replayed batches are not checked.
+- Format 1's fingerprints come from another function. Those of batches are dropped, so a replay is not checked.
 - In format 1, `seed=` did not seed a dataset's own generators. `seeds_private=False` keeps it so for the whole run.
 
 The state of a `ShardedStream`'s iterator, or of a node, may lie anywhere inside a user's own state, out of reach of
@@ -76,10 +76,6 @@ class OldCheckpoint(Field):
         checkpoint: Checkpoint = CHECKPOINT.read(fields, path, source._replace(old_keys=OLD_KEYS))
         state = checkpoint.state
         state = state._replace(config=state.config._replace(has_old_read_rules=True))
-        # A run that began in format 1 (only those have `seeds_private=False`) may still hold a fingerprint of its order
-        # from format 1's hash function, even if it was saved again later. That would not match today's, so drop it.
-        if state.sampler is not None and not checkpoint.rng.seeds_private:
-            state = state._replace(sampler=state.sampler._replace(fingerprint=None))
         return checkpoint._replace(state=state, rng=_upgrade_rng(checkpoint.rng, seeds, next(iter(read_ahead), {})))
 
     def _upgrade_record(self, saved: Any, key: str = "loader", depth: int = 0) -> Any:
@@ -139,6 +135,11 @@ def _with_plain_type(key: str, value: Any) -> Any:
 
 def _without(record: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key not in keys}
+
+
+def is_order_of_format_1(saved: int, first_indices: Any) -> bool:
+    """Whether `saved` is format 1's fingerprint of an order. That can be told only once the order is drawn again."""
+    return saved == fingerprint_1(first_indices)
 
 
 # Called by streams and nodes as they load old states, which `OldCheckpoint` cannot reach inside a user's state:

@@ -16,6 +16,7 @@ import torch
 
 from ...checkpoint.fingerprint import fingerprint, widened
 from ...checkpoint.generators import derive_seed, generator_at
+from ...checkpoint.migrate import is_order_of_format_1
 from ...checkpoint.records import Remaining, SamplerState, new_record
 from ...checkpoint.sharing import RankSlice
 from ...errors import StateError, logger
@@ -106,11 +107,10 @@ class SeekableReader(SamplerReader):
     def check_first_batch(self, is_left: bool = False) -> None:
         # Only a "sampled" order, drawn from weights or a list of indices, is checked here. Any other follows from a
         # seed and a length, which `load_state_dict` has already compared.
-        saved = self.state.fingerprint
-        if self._order.kind != "sampled" or saved is None or (self._has_batch_left() and not is_left):
+        if self._order.kind != "sampled" or self.state.fingerprint is None or (self._has_batch_left() and not is_left):
             return
         take, _ = self._draw_order()
-        if _fingerprint(self._order, take) != saved:
+        if not self._is_saved_order(_fingerprint(self._order, take), take):
             logger.warning(SAMPLER_DIFFERS)
 
     def _positions_left(self) -> int:
@@ -167,7 +167,7 @@ class SeekableReader(SamplerReader):
         # A "sampled" order depends on the sampler's weights or indices. If the epoch has no batch left, the user may
         # already have set those for the next epoch, so a mismatch is no error. `check_first_batch` logs it.
         if self._order.kind != "sampled" or self._has_batch_left():
-            self._check(found)
+            self._check(found, take)
         self.state = self.state._replace(generator=generator, fingerprint=found)
         self._take = take
         return take
@@ -193,10 +193,14 @@ class SeekableReader(SamplerReader):
             return order.build(torch.Generator().manual_seed(derive_seed(self._seed, "order"))), None
         return self._rng.draw(order.build, given)
 
-    def _check(self, found: int) -> None:
+    def _is_saved_order(self, found: int, take: Take) -> bool:
         saved = self.state.fingerprint
-        if saved in (None, found):
+        return saved is None or saved == found or is_order_of_format_1(saved, _first_indices(self._order, take))
+
+    def _check(self, found: int, take: Take) -> None:
+        if self._is_saved_order(found, take):
             return
+        saved = self.state.fingerprint
         what = f"the sampler gives another order than the saved one (fingerprint {found}, saved {saved})"
         if self._warn is not None:
             self._warn(f"This resume is not exact: {what}.")
@@ -250,13 +254,17 @@ class ShardedReader(SeekableReader):
         return order.take, None
 
 
+def _first_indices(order: SeekableOrder, take: Take) -> object:
+    return take(range(min(order.length, _FIRST_INDICES)))
+
+
 def _fingerprint(order: SeekableOrder, take: Take) -> int:
     """Return a checksum of the order.
 
     The low 32 bits cover the first few indices, which is enough for an order that follows from a seed. A "sampled"
     order, drawn from weights or a list of indices, can differ anywhere, so its high 32 bits cover every index.
     """
-    first = fingerprint(take(range(min(order.length, _FIRST_INDICES))))
+    first = fingerprint(_first_indices(order, take))
     if order.kind != "sampled":
         return first
     indices = take(range(order.length))

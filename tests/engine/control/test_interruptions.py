@@ -9,7 +9,7 @@ import pytest
 
 from stateful_dataloader import StatefulDataLoader
 from tests import data
-from tests.support import cut, global_states, plain, resumed, seed_all, take
+from tests.support import cut, global_states, plain, resumed, seed_all, skips_finally, take
 
 pytestmark = [
     pytest.mark.slow,
@@ -30,7 +30,12 @@ def at_call(number, action):
     calls, reached = itertools.count(), []
 
     def watch(frame, event, argument):
-        if event == "call" and "stateful_dataloader" in frame.f_globals["__name__"] and next(calls) == number:
+        if (
+            event == "call"
+            and not skips_finally(frame)
+            and "stateful_dataloader" in frame.f_globals["__name__"]
+            and next(calls) == number
+        ):
             reached.append(frame.f_code.co_name)
             action()
 

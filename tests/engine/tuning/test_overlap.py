@@ -210,7 +210,7 @@ def test_a_failing_sample_is_skipped_as_it_is_without_threads(kind, workers):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_dataset_with_a_state_is_not_overlapped(workers):
-    options = {"num_workers": workers, "collate_fn": lambda rows: np.array(rows).tolist()}
+    options = {"num_workers": workers, "collate_fn": lambda rows: [np.asarray(row).tolist() for row in rows]}
     with pytest.warns(UserWarning, match="has a state"):
         found = run(data.Counting(20), threads_per_worker=4, **options)
     assert found == run(data.Counting(20), **options)
