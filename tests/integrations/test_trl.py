@@ -112,7 +112,8 @@ def test_resume_equals_the_unbroken_run(make_dataset, tmp_path):
 def test_a_checkpoint_between_two_uses_of_a_rollout_warns_and_any_other_is_exact(tmp_path):
     if not hasattr(trl, "GRPOTrainer"):
         pytest.skip("this TRL has no GRPO")
-    config = transformers.GPT2Config(len(ROWS) + 2, n_embd=8, n_layer=1, n_head=1, eos_token_id=0, bos_token_id=0)
+    sizes = {"vocab_size": len(ROWS) + 2, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    config = transformers.GPT2Config(**sizes, eos_token_id=0, bos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
 
     class Rollouts(StatefulTrainer, trl.GRPOTrainer):
