@@ -46,6 +46,8 @@ OTHERS = {
     "stateful dataset": (lambda: DataLoader(Counting(LENGTH), 2), {}),
     "stateful stream": (lambda: DataLoader(Rewinding(LENGTH, noisy=True), 2), {}),
     "short last step": (lambda: DataLoader(Rewinding(LENGTH + 2 * WORLD_SIZE - 2), 2), {}),
+    "padded last step": (lambda: DataLoader(ByEpoch(LENGTH - 1), 2), {}),
+    "padded split batch": (lambda: DataLoader(ByEpoch(9), 2), {"split_batches": True}),
     "set_epoch": (lambda: DataLoader(ByEpoch(LENGTH, noisy=True), 2), {}),
     "read by every process": (lambda: DataLoader(ByEpoch(LENGTH), 2), {"dispatch_batches": False}),
 }

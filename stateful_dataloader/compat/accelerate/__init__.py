@@ -5,6 +5,7 @@ With `use_stateful_dataloader=True` and `replace_torchdata()`, the replacement i
 
     splitting.py   how Accelerate divides data among processes, and a warning if it is divided already
     wrapper.py     the state of that wrapper
+    padding.py     the samples with which that wrapper pads an epoch's last step
 """
 
 from __future__ import annotations

@@ -19,16 +19,14 @@ from typing import Any
 
 import torch
 
-from ...errors import StateError, check_integer, logger
+from ...errors import StateError, check_integer
 from ...ranks import process_rank
+from .padding import Padding
 
 _ATTRIBUTE = "_stateful_dataloader_state"  # the wrapper's attribute that holds its `WrapperState`
 _EPOCH = "accelerate_iteration"  # the key, beside the loader's own, of the wrapper's count of epochs
 _FILES = "stateful_dataloader_files"  # the only key in Accelerate's own file, if each process has written another
-_PADDING = (
-    "If this epoch's last step cannot be divided evenly among the processes, Accelerate pads it with samples from the "
-    "first step after the resume, and not from the epoch's first. drop_last=True avoids that."
-)
+_PADDING = "accelerate_padding"  # the key of `Padding.tensors`, for a dispatcher that pads
 
 _hooked: weakref.WeakSet[Any] = weakref.WeakSet()  # the accelerators that have our hooks
 
@@ -44,6 +42,7 @@ class WrapperState:
         self._is_dispatcher = type(wrapper).__name__ == "DataLoaderDispatcher"
         self._batches_at_load = 0  # how many batches the loader had delivered, in all epochs, at the last load
         self._loaded: Mapping[str, Any] | None = None  # the last state that was loaded, until a second loop begins
+        self._padding = Padding(self._is_past_first_step)
 
     def install(self) -> None:
         """Put this object's methods in the place of the wrapper's."""
@@ -66,7 +65,7 @@ class WrapperState:
         is_in_loop = any(each is wrapper for each in wrapper.gradient_state.dataloader_references)
         epoch = wrapper.iteration + (wrapper.end_of_dataloader and is_in_loop)
         state: dict[str, Any] = self._loader.state_dict(after_batch=after_batch)
-        return state | {_EPOCH: epoch}
+        return state | {_EPOCH: epoch} | ({_PADDING: list(self._padding.tensors)} if self._pads() else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if _FILES in state_dict:
@@ -76,8 +75,7 @@ class WrapperState:
         wrapper = self._wrapper
         if not (self._is_dispatcher and process_rank().rank):  # Otherwise process 0 reads for this one.
             self._loader.load_state_dict(state_dict)
-            if self._batches_in_step() > 1 and not wrapper._drop_last:
-                logger.warning(_PADDING)
+            self._padding.tensors = list(state_dict.get(_PADDING, ()))
         wrapper.iteration = check_integer(_EPOCH, state_dict.get(_EPOCH, wrapper.iteration))
         wrapper.end_of_dataloader = False
         self._loaded = state_dict
@@ -93,7 +91,15 @@ class WrapperState:
                 self.load_state_dict(loaded)
             self._loaded = None
         self._loader._loader_expect_read_ahead(step + 1)
+        if self._pads():
+            self._padding.begin_loop(wrapper)
         type(wrapper).begin(wrapper)
+
+    def _pads(self) -> bool:
+        return self._is_dispatcher and process_rank().world_size > 1 and not self._wrapper._drop_last
+
+    def _is_past_first_step(self) -> bool:
+        return bool(self._loader._loader_delivered() > self._batches_in_step())
 
     def _batches_since_load(self) -> int:
         return int(self._loader._loader_manager().meter.batches) - self._batches_at_load
