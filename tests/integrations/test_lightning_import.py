@@ -139,6 +139,23 @@ def test_a_batch_size_that_a_hook_sets_resumes_with_lightnings_counts(step, size
         assert fit(make_loader, checkpoint=tmp_path / cut, **options).seen == unbroken.seen[saver.learnt[cut] :], cut
 
 
+def test_a_size_that_is_set_on_a_batch_sampler_between_epochs_resumes_with_lightnings_counts(tmp_path):
+    class Resizing(Model):
+        def on_train_batch_end(self, *arguments):
+            if self.global_step == 6:
+                self.trainer.train_dataloader.batch_sampler.batch_size = 2
+
+    def make_loader():
+        return DataLoader(Numbers(24), batch_sampler=torch.utils.data.BatchSampler(range(24), 4, drop_last=True))
+
+    saver = SaveEverywhere(tmp_path)
+    unbroken = fit(make_loader, saver, kind=Resizing)
+    for cut in ("0-end", "1-after1"):
+        assert fit(make_loader, checkpoint=tmp_path / cut, kind=Resizing).seen == unbroken.seen[saver.learnt[cut] :], (
+            cut
+        )
+
+
 def test_a_loader_that_cannot_be_saved_trains_until_it_is(tmp_path):
     class Bypassing(DataLoader):
         def __iter__(self):
@@ -169,22 +186,23 @@ class Model(L.LightningModule):
         self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
     def train_dataloader(self):
         from stateful_dataloader import DataLoader, sampler
-        return DataLoader(range(16), 2, sampler=sampler.ShardedSampler(range(16)))
+        sharded = DataLoader(range(16), 2, sampler=sampler.ShardedSampler(range(16)))
+        return [sharded, DataLoader(range(16), 2, True, seed=5)]
     def training_step(self, batch, index):
-        self.seen += batch.tolist()
+        self.seen += batch[0].tolist() + batch[1].tolist()
         return self.weight.sum()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 model = Model()
 L.Trainer(max_epochs=1, devices=2, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(model)
-print(len(model.seen), "samples")
+print(f"{len(model.seen)} samples, seed {model.trainer.train_dataloader[1].seed}")
 """
 
 
-def test_two_ranks_do_not_split_a_share_again_after_a_late_import(tmp_path):
+def test_two_ranks_split_each_loader_once_after_a_late_import(tmp_path):
     (tmp_path / "late.py").write_text(TWO_RANKS_LATE_IMPORT)
-    assert support.launch(2, tmp_path / "late.py").count("8 samples") == 2
+    assert support.launch(2, tmp_path / "late.py").count("16 samples, seed 5") == 2
 
 
 LATE_IMPORT = """

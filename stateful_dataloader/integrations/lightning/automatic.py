@@ -94,7 +94,7 @@ class AutomaticResume(private.Callback):
         if self._inner is None:
             return False
         try:
-            self._inner._check_supported(trainer)
+            self._inner._supported_loaders(trainer, private.FitLoop(trainer))
         except (TypeError, ValueError) as error:
             self._obstacle = str(error) if has_our_loader(trainer) else None
             self._inner._stand_down(trainer)

@@ -194,11 +194,12 @@ class ExactResume(private.Callback):
         warnings.warn(message, ResumeWarning, stacklevel=3)
 
     @staticmethod
-    def _check_supported(trainer: Trainer) -> None:
-        """Raise `TypeError` or `ValueError` unless the trainer's present loaders can be resumed exactly."""
-        loaders_of(FitLoop(trainer))
+    def _supported_loaders(trainer: Trainer, loop: FitLoop) -> list[StatefulDataLoader[Any]]:
+        """Return the loop's loaders. Raise `TypeError` or `ValueError` unless they can be resumed exactly."""
+        loaders = loaders_of(loop)
         if trainer.world_size > 1 and not dist.is_initialized():
             raise ValueError(f"ExactResume needs torch.distributed, which {type(trainer.strategy).__name__} lacks")
+        return loaders
 
     def _stand_down(self, trainer: Trainer) -> None:
         """Undo every change to the trainer, and leave the rest of `fit` to Lightning."""
@@ -209,10 +210,9 @@ class ExactResume(private.Callback):
 
     def _attach(self, trainer: Trainer) -> FitLoop:
         """Check the trainer's present loaders, and have `_before_fetch` and `_after_fetch` called for each batch."""
-        self._check_supported(trainer)
         loop = FitLoop(trainer)
+        self._loaders = self._supported_loaders(trainer, loop)
         loop.hook_fetches(self._before_fetch, functools.partial(self._after_fetch, trainer))
-        self._loaders = loaders_of(loop)
         for loader in self._loaders if loop.length is not None else ():
             loader._loader_rely_on_length()
         self._must_check_step = trainer.world_size > 1 and may_run_out(loop)

@@ -15,11 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from ...distributed.lockstep import InStep, one_epoch
+from ...engine.control.resizing import size_now
 from ...engine.control.signature import data_rank
 from ...introspection.probing import length_of
 from ...loader import StatefulDataLoader
 from ..doubts import warn_if_maybe_sharded
-from .private import FitLoop, Overrides, log_as_step, logged_by_step, training_loaders
+from .private import FitLoop, Overrides, forget_call_of_torchs_init, log_as_step, logged_by_step, training_loaders
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -42,6 +43,8 @@ def prepare_loader(loader: Any, share_out: Callable[[Any], Any], before_dropping
     """
     if isinstance(loader, InStep):
         return InStepLoader(loader, prepare_loader(loader.batches, share_out, before_dropping), before_dropping)
+    if isinstance(loader, StatefulDataLoader):
+        forget_call_of_torchs_init(loader)
     prepared = loader if _would_be_shared_twice(loader) else share_out(loader)
     if prepared is not loader and isinstance(loader, StatefulDataLoader):
         warn_if_maybe_sharded(loader)
@@ -92,8 +95,7 @@ def is_resized(loader: StatefulDataLoader[Any]) -> bool:
     """Whether the script has set another batch size on the loader's batch sampler, now or earlier in this epoch."""
     manager = loader._loader_manager()
     config = manager.current.status.state.config
-    size = getattr(loader.batch_sampler, "batch_size", None)
-    return bool(config.resizes) or (loader.batch_size is not None and size != loader.batch_size)
+    return bool(config.resizes) or size_now(loader._loader_settings()) not in (None, manager.objects.built_batch_size)
 
 
 def batches_done(loop: FitLoop, loaders: list[StatefulDataLoader[Any]], saved: int) -> int:

@@ -34,6 +34,7 @@ _LOG_ARGUMENTS = (
     *("name", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"),
     *("enable_graph", "add_dataloader_idx", "metric_attribute"),
 )
+_TORCHS_POSITIONAL_ARGUMENTS = 13  # of `DataLoader`, from `dataset` to `generator`
 # Which of `lightning` and `pytorch_lightning` the training script has imported, before `_import_callbacks` loads both.
 _IN_USE = [releases for releases in LIGHTNING if releases.package in sys.modules]
 
@@ -272,6 +273,17 @@ class FitLoop:
         """
         iter(self._fetcher)
         self._fetcher.fetched += self._epoch.batch_progress.current.ready
+
+
+def forget_call_of_torchs_init(loader: object) -> None:
+    """Have Lightning rebuild `loader` from its attributes, if it has recorded the wrong call.
+
+    While `train_dataloader()` runs, Lightning records how the loader classes that it knows are called. It does not know
+    ours if that hook is the first to import it. It then records our own call of torch's `__init__`, which has all the
+    positional arguments, and lacks ours such as `seed`.
+    """
+    if len(vars(loader).get("__pl_saved_args", ())) == _TORCHS_POSITIONAL_ARGUMENTS:
+        del vars(loader)["__pl_saved_args"]
 
 
 def unhook_fetches(trainer: Trainer) -> None:
