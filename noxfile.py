@@ -46,7 +46,9 @@ def install_frameworks(session, age, *pins):
 
 
 def run_tests(session, *tests):
-    session.run("python", "-m", "pytest", "-n", "2", *tests, *session.posargs, env={"HF_HUB_DISABLE_TELEMETRY": "1"})
+    # uv installs no bytecode. Unless that may be written, each process that a test starts compiles torch again.
+    env = {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    session.run("python", "-m", "pytest", "-n", "3", *tests, *session.posargs, env=env)  # Many tests mostly wait.
 
 
 @nox.session(venv_backend="venv")
