@@ -48,8 +48,9 @@ def _snapshots_in(state: EpochState) -> Iterator[Frozen | None]:
         yield from [config.main_dataset_state] * max(1, config.num_workers)
         return
     for worker in state.workers:
-        if worker.present and not state.finished and _own_state(worker.present.thaw()) is not None:
-            yield worker.present
+        latest = worker.present or worker.last_state
+        if latest and not state.finished and _own_state(latest.thaw()) is not None:
+            yield latest
         else:
             yield worker.user_state or (None if worker.steps else config.main_dataset_state)
 

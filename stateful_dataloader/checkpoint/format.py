@@ -100,6 +100,7 @@ _WORKER_STATE: Record = Record(
     draws=OrNone(Items(GENERATORS, list)),
     progress_mark=COUNT,
     present=IfAny(_SNAPSHOT),
+    last_state=IfAny(_SNAPSHOT),
     tallies=IfAny(ByName(Row(Tally, COUNT))),
     resizes=_RESIZES,
     replaced=NEVER_SAVED,

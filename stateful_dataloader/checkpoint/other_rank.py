@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from ..errors import StateError
 from .records import Checkpoint, PullAgain, SamplerState
+from .worker_state import rewound
 
 _HAS_STATE = (
     "the state is from another rank, and its sampler has a state of its own that cannot be carried over. "
@@ -37,5 +38,4 @@ def _from_epoch_start(sampler: SamplerState) -> PullAgain:
         raise StateError(_HAS_STATE)
     draws = [*(worker.draws or [first.draws if first else {}]), *[{}] * worker.steps][: worker.steps]
     draws[0] = start.generators | draws[0]
-    start = start._replace(steps=0, steps_to_replay=0, fingerprint=0, draws=None, present=None)
-    return PullAgain(start, 0, tuple(draws), None)
+    return PullAgain(rewound(start), 0, tuple(draws), None)

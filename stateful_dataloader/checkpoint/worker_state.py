@@ -74,9 +74,10 @@ class WorkerState(NamedTuple):
     draws: list[States] | None = None
     progress_mark: int = 0  # A ShardedStream iterator's exact progress. Unlike the snapshot, it is always up to date.
     # The dataset's state at the save, if it could not replace the snapshot. It has any changes that the training script
-    # made to the dataset, which a replay would miss. If the stream has ended, this is instead its last state, for
-    # `dataset_states`; or its state at the epoch's start, for `Worker._join_others`.
+    # made to the dataset, which a replay would miss.
     present: Frozen | None = None
+    # Once the stream has ended: the last state that was taken of it in this epoch. `user_state` is then for the next.
+    last_state: Frozen | None = None
     tallies: Tallies = {}  # A mixture's counts for each source. Unlike the snapshot, they are always up to date.
     resizes: Resizes = ()  # for a stream whose batch size the script has set: the sizes of this worker's steps
 
@@ -144,7 +145,7 @@ class Snapshot(NamedTuple):
     unsaved: dict[str, int] | None = None  # checksums of the generators that the stream's own state leaves out
     # The batches in which the dataset created a generator or a stateful object. In mid-epoch, sent only if one is new.
     first_uses: Any = None
-    last_state: Frozen | None = None  # what `WorkerState.present` is to hold, if the stream has ended
+    last_state: Frozen | None = None  # set if the stream has ended; see `WorkerState.last_state`
 
 
 class StateUpdate(NamedTuple):
@@ -212,7 +213,7 @@ def carry_over(state: WorkerState, has_old_read_rules: bool = False) -> WorkerSt
     must then read the stream as those formats did (see `EpochConfig`).
     """
     if not state.started or not (state.steps or state.mid_epoch):
-        state = state._replace(started=False, ended=False, steps=0, progress_mark=0, present=None)
+        state = state._replace(started=False, ended=False, steps=0, progress_mark=0, present=None, last_state=None)
     else:
         # Keep the old epoch's last snapshot and later batches, which a resume replays to leave that epoch as this run
         # did. At least one batch is needed, since an `__iter__` with `yield` does nothing until the first `next()`.
@@ -224,10 +225,15 @@ def carry_over(state: WorkerState, has_old_read_rules: bool = False) -> WorkerSt
     return state
 
 
+def rewound(state: WorkerState) -> WorkerState:
+    """Return a sampler's `state` as it was at the epoch's start. Its snapshot must be from before `iter(sampler)`."""
+    return state._replace(steps=0, steps_to_replay=0, fingerprint=0, draws=None, present=None)
+
+
 def to_replay(worker: WorkerState) -> WorkerState:
     """Return a worker's state with its snapshot dropped, and all its batches in this epoch to be made again."""
     if not worker.mid_epoch:
-        return worker._replace(user_state=None, previous_epoch_tail=None, present=None)
+        return worker._replace(user_state=None, previous_epoch_tail=None, present=None, last_state=None)
     return WorkerState(
         started=True,
         steps=worker.steps,
@@ -380,7 +386,7 @@ def _at_end(state: WorkerState, update: StateUpdate, stepped: WorkerState | None
         after_end=True,
         steps=state.steps + 1,
         progress_mark=update.progress_mark,
-        present=update.snapshot.last_state,
+        last_state=update.snapshot.last_state,
         problem=update.problem or earlier_problem,
     )
 

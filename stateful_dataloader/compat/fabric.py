@@ -52,6 +52,7 @@ class FabricHost(Host):
 
 def _running_wrapper(loader: Any) -> Any:
     """Return Fabric's wrapper around `loader`, if that is what is iterating it, and otherwise None."""
+    # The wrapper's `__iter__` is a generator. Look for a running one first, to spare other callers the slower search.
     classes = [sys.modules[module]._FabricDataLoader for module in _WRAPPERS if module in sys.modules]
     generators = instances_of(["types"], "GeneratorType") if classes else []
     if not any(each.gi_running and each.gi_code is kind.__iter__.__code__ for each in generators for kind in classes):

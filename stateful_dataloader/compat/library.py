@@ -15,6 +15,11 @@ from ..protocols import read_epoch
 REPLAYED = "A resume reads the epoch again up to the checkpoint, which is exact but takes as long as loading it did."
 
 
+def is_from(value: object, module: str) -> bool:
+    """Whether the class of `value`, or one of its base classes, is defined in `module` or in a module below it."""
+    return any(f"{kind.__module__}.".startswith(f"{module}.") for kind in type(value).__mro__)
+
+
 class LibraryAdapter(StateAdapter):
     """An adapter that finds its library's objects in a user's stream, and saves their epoch counters.
 
@@ -69,8 +74,7 @@ class LibraryAdapter(StateAdapter):
         return self.first_count
 
     def _belongs_to_library(self, value: object) -> bool:
-        """Whether the class of `value`, or one of its base classes, is defined in the library."""
-        return any(str(kind.__module__).partition(".")[0] == self.package for kind in type(value).__mro__)
+        return is_from(value, self.package)
 
     def _write_epoch(self, part: Any, epoch: int) -> None:
         setattr(part, self.epoch_attribute, epoch)

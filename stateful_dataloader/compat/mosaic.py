@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .library import REPLAYED, LibraryAdapter
+from .library import REPLAYED, LibraryAdapter, is_from
 
 _ARGUMENTS = (
     "The dataset's own state is not used: MosaicML's state_dict() takes counts that only its own loader keeps. "
@@ -31,4 +31,4 @@ class MosaicAdapter(LibraryAdapter):
         return "MosaicML's streams always do" if self._objects else None
 
     def _belongs_to_library(self, value: object) -> bool:
-        return any(kind.__module__ == "streaming.base.dataset" for kind in type(value).__mro__)
+        return is_from(value, "streaming.base.dataset")

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..engine.adapter import StateAdapter
 from .host import Host, instances_of
+from .library import is_from
 
 _MID_BATCH = (
     "A resume from this state will not be exact: Opacus is inside a logical batch, whose gradients no checkpoint "
@@ -21,8 +22,7 @@ class OpacusAdapter(StateAdapter):
     """Gives the engine the optimizer's queue, if the target is the sampler of a `BatchMemoryManager`."""
 
     def __init__(self, target: Any) -> None:
-        is_splitting = any(kind.__module__ == "opacus.utils.batch_memory_manager" for kind in type(target).__mro__)
-        self._optimizer = target.optimizer if is_splitting else None
+        self._optimizer = target.optimizer if is_from(target, "opacus.utils.batch_memory_manager") else None
 
     def read_signals(self) -> tuple[int, ...] | None:
         return None if self._optimizer is None else tuple(map(int, self._optimizer._step_skip_queue))

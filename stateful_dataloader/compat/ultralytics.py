@@ -8,6 +8,7 @@ from torch.utils.data import ConcatDataset
 
 from ..engine.adapter import StateAdapter
 from ..introspection.probing import attribute
+from .library import is_from
 
 
 class UltralyticsAdapter(StateAdapter):
@@ -35,5 +36,5 @@ class UltralyticsAdapter(StateAdapter):
 
 
 def _keeps_recent_images(dataset: Any) -> bool:
-    is_theirs = any(kind.__module__ == "ultralytics.data.base" for kind in type(dataset).__mro__)
+    is_theirs = is_from(dataset, "ultralytics.data.base")
     return is_theirs and bool(getattr(dataset, "augment", False)) and dataset.cache != "ram"

@@ -79,11 +79,7 @@ class Start(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A request to make one batch.
-
-    For an iterable dataset, only `worker` is set, unless the script has changed the batch size. Then `places` is
-    `range(size)`.
-    """
+    """A request to make one batch. For an iterable dataset, only `worker` and `size` are set."""
 
     worker: int
     indices: Any = None  # what the sampler gave for this batch
@@ -91,6 +87,7 @@ class Task(NamedTuple):
     positions: Sequence[int] = ()  # where the indices stand in this rank's own order; not sent to a process
     # the sampler's state before this batch, from which a resume can redraw it; not sent to a process
     origin: Any = None
+    size: int = 0  # a stream's batch size, if the script has changed it
     is_check_batch: bool = False  # A resume may make this batch again to verify itself, so it needs a checksum.
 
 
@@ -152,17 +149,17 @@ def split_request(request: Request) -> tuple[Any, bytes]:
         # Fast path, since a new epoch waits for this message. Without `state` and `check`, the request holds none of
         # the user's objects, so all of it goes into the label.
         if request.state is None and request.check is None:
-            return None, pickle.dumps((request.worker, None, None, False, *request.epoch), 5)
-        return request, pickle.dumps((request.worker, None, None, False), 5)
+            return None, pickle.dumps((request.worker, None, None, 0, False, *request.epoch), 5)
+        return request, pickle.dumps((request.worker, None, None, 0, False), 5)
     indices = request.indices
     if type(indices) is list and _INT.issuperset(map(type, indices)):  # Fast path: a list of ints is safe in the label.
-        return None, pickle.dumps((request.worker, indices, request.places, request.is_check_batch), 5)
-    return indices, pickle.dumps((request.worker, None, request.places, request.is_check_batch), 5)
+        return None, pickle.dumps((request.worker, indices, request.places, 0, request.is_check_batch), 5)
+    return indices, pickle.dumps((request.worker, None, request.places, request.size, request.is_check_batch), 5)
 
 
 def join_request(parcel: Parcel) -> Request | Reply:
     """Rebuild a request in the worker. If it cannot be unpickled, return the failed `Reply` to send back instead."""
-    worker, indices, places, is_check_batch, *epoch = pickle.loads(parcel.label)
+    worker, indices, places, size, is_check_batch, *epoch = pickle.loads(parcel.label)
     if epoch:
         return Start(worker, EpochStart(*epoch), None)
     try:
@@ -173,7 +170,7 @@ def join_request(parcel: Parcel) -> Request | Reply:
         return Reply(worker, failure=Failure(error, "while receiving a task", worker))
     if isinstance(content, Start):
         return content
-    return new_record(Task, (worker, indices if content is None else content, places, (), None, is_check_batch))
+    return new_record(Task, (worker, indices if content is None else content, places, (), None, size, is_check_batch))
 
 
 def split_reply(reply: Reply, transport_seconds: float) -> tuple[Any, bytes]:

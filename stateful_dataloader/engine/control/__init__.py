@@ -27,6 +27,7 @@ An epoch at work
     user_objects.py    the dataset and the sampler in this process
     prefetcher.py      pulls indices from the sampler ahead of the trainer
     resizing.py        follows a batch size that the script sets on the batch sampler
+    stand_ins.py       finds samples for a batch that has lost all of its own
     worker_group.py    the workers on their pool, with the latest state of each
     staging_thread.py  pins or moves the next batch while the trainer computes
 Saving

@@ -12,8 +12,7 @@ map-style dataset an `IndexPrefetcher` pulls the indices. A stream's worker is s
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...checkpoint.batch_sizes import size_at
@@ -31,14 +30,11 @@ from ..tuning.prefetch import PrefetchPolicy
 from ..tuning.stats import Meter
 from .prefetcher import IndexPrefetcher
 from .staging_thread import StagingThread
+from .stand_ins import StandIns
 from .worker_group import WorkerGroup
 
 MAX_FAILURES_IN_A_ROW = 100
 _JUST_STARTED = WorkerState(started=True)
-_NO_STAND_IN = (
-    'A batch has lost all its samples under on_error="skip", and no other can take its place. It cannot be left out, '
-    "since another rank or the training framework counts on the epoch's length. Mend the samples that the log names"
-)
 _DEPENDS_ON_WORKER = (
     "max_workers is not used, because a batch may depend on the worker that makes it: the dataset has a state, or "
     "reads the id, seed or num_workers of get_worker_info() as it loads a sample. Raise num_workers instead."
@@ -96,10 +92,7 @@ class Scheduler:
         self._samples = state.samples
         self._failures = state.failures
         self._left_out = state.left_out
-        self._spare = state.spare
-        self._skips_errors = settings.on_error == "skip"
         self._needs_every_batch = needs_every_batch
-        self._stand_ins: Iterator[Any] | None = None  # those yet to be tried for the batch that is due
         self._first_states = state.workers
 
         is_inline = workers.pool.is_inline
@@ -107,6 +100,9 @@ class Scheduler:
         self._policy = policy
         self._depth = policy.depth
         self._prefetcher = None if reader is None else IndexPrefetcher(reader, policy, workers, state)
+        self._stand_ins: StandIns | None = None  # set under `on_error="skip"`
+        if settings.on_error == "skip" and reader and self._prefetcher:
+            self._stand_ins = StandIns(reader, self._prefetcher, state.spare)
         self._is_partitioned = settings.partitions is not None
         self._counts_batches = reader is not None and reader.batching.counts_batches
         self._in_order = policy.in_order
@@ -133,7 +129,7 @@ class Scheduler:
             tuple(self._prefetcher.tasks) if self._prefetcher else (),
             self._check_batches,
             self._left_out,
-            self._spare,
+            self._stand_ins and self._stand_ins.spare,
         )
         return new_record(EpochState, fields)
 
@@ -189,10 +185,14 @@ class Scheduler:
                 # Storage was unreachable, and the error may have ended the stream's generator. Raise, so that the
                 # `Epoch` drops this scheduler and restarts the workers from the last delivered batch.
                 raise failure.take()
-            if self._skips_errors:
-                if not (reply.samples or failure) and self._fill_place(task, reply):
+            if self._stand_ins:
+                is_lost = not (reply.samples or failure)
+                if is_lost and self._needs_every_batch():
+                    self._count_skipped(task, reply)
+                    self._ask_for_stand_in(task, self._stand_ins.next_for(task))
                     continue
-                self._note_outcome(task, reply)
+                self._left_out += is_lost
+                self._stand_ins.note_done(task, is_delivered=not (is_lost or failure))
             if reply.evidence is not None and not failure:
                 self._note_check_batch(task, reply, reply.evidence)
             self._count_reply(task, reply)
@@ -271,11 +271,11 @@ class Scheduler:
         state = self._workers.states.all[worker]
         if state.ended:
             return
-        places = None
+        task = Task(worker)
         if resizes := self.config.resizes:
             number = (state.steps + in_flight) * self._count + worker
-            places = range(size_at(resizes, number, self.config.batch_size or 1))
-        self._workers.supervisor.submit(Task(worker, None, places))
+            task = Task(worker, size=size_at(resizes, number, self.config.batch_size or 1))
+        self._workers.supervisor.submit(task)
 
     def _go_back_to_turns(self, prefetcher: IndexPrefetcher) -> tuple[Task, Reply]:
         """Go back from `max_workers`, where any free worker makes the next batch, to workers that take turns.
@@ -378,48 +378,13 @@ class Scheduler:
             self._meter.count_skipped_sample()
             logger.warning("Skipped the sample at %s, which raised %s", sample.where, sample.reason)
 
-    def _fill_place(self, task: Task, reply: Reply) -> bool:
-        """Ask for a stand-in for a batch that has lost all its samples, if the epoch must not get shorter.
-
-        The stand-in loads another batch's samples. It takes the lost batch's place, so all ranks stay at the same
-        position. Returns False if the batch is to be left out.
-        """
-        prefetcher = self._prefetcher
-        assert prefetcher is not None
-        if not self._needs_every_batch():
-            return False
-        self._count_skipped(task, reply)
-        self._stand_ins = self._stand_ins or self._stand_ins_for(task)
-        if (spare := next(self._stand_ins, None)) is None:
-            raise RuntimeError(_NO_STAND_IN)
-        logger.warning("A batch lost all its samples, so another is loaded in its place to keep the epoch's length.")
-        stand_in = task._replace(indices=spare[0], places=spare[1])
-        tasks = [stand_in if each is task else each for each in prefetcher.tasks]
+    def _ask_for_stand_in(self, task: Task, stand_in: Task) -> None:
+        """Put `stand_in` in the place of `task`, so that all ranks stay at the same position."""
+        assert self._prefetcher is not None
+        tasks = [stand_in if each is task else each for each in self._prefetcher.tasks]
         if len(tasks) > 1:  # The workers have gone on to later batches. Undo that, so that the stand-in comes first.
             self._restart_workers(self._workers.states.all)
-        prefetcher.move_to(self._workers, tasks, self._turn)
-        return True
-
-    def _stand_ins_for(self, task: Task) -> Iterator[Any]:
-        """Yield `[indices, their offsets]` of the batches before `task`, latest first, and then of those after it."""
-        assert self._prefetcher is not None and self.reader is not None
-        if self._spare is not None:
-            yield self._spare
-        later = itertools.takewhile(bool, map(self._prefetcher.upcoming, itertools.count(1)))
-        for other in itertools.chain(self.reader.batches_before(task), later):
-            assert other is not None
-            yield [other.indices, other.places]
-
-    def _note_outcome(self, task: Task, reply: Reply) -> None:
-        """Count a batch that is left out. Keep a delivered one's indices, if the reader cannot find them again."""
-        assert self.reader is not None
-        self._stand_ins = None
-        if reply.failure:
-            return
-        if not reply.samples:
-            self._left_out += 1
-        elif self.reader.batching.seekable is None and len(task.indices):
-            self._spare = [task.indices, task.places]
+        self._prefetcher.move_to(self._workers, tasks, self._turn)
 
     def _restart_workers(self, states: Sequence[WorkerState]) -> None:
         """Replace the workers with new ones at `states`, which undoes whatever they had prefetched."""

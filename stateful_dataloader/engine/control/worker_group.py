@@ -96,8 +96,8 @@ class WorkerStates:
         worker = reply.worker
         if worker < len(self.all):
             before = self.all[worker]
-            if task.indices is None and task.places:
-                before = with_step_size(before, len(task.places))
+            if task.size:
+                before = with_step_size(before, task.size)
             self.before = before
             if (update := reply.update) is not None:
                 logged = None if task.indices is None else [task.indices, task.places]

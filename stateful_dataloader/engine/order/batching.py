@@ -91,7 +91,8 @@ class Batching:
         self, worker: int, indices: Any, places: Sequence[int] | None, positions: Sequence[int], origin: Any = None
     ) -> Task:
         """Return the request for `worker` to load one batch. `new_record` is a faster way to call `Task(...)`."""
-        return new_record(Task, (worker, [indices] if self.as_one_index else indices, places, positions, origin, False))
+        indices = [indices] if self.as_one_index else indices
+        return new_record(Task, (worker, indices, places, positions, origin, 0, False))
 
     @property
     def counts_batches(self) -> bool:

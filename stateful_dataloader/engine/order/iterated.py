@@ -27,7 +27,7 @@ from ...checkpoint.fingerprint import fingerprint
 from ...checkpoint.frozen import freeze
 from ...checkpoint.generators import States
 from ...checkpoint.records import PullAgain, SamplerState
-from ...checkpoint.worker_state import WorkerState, after_start, after_step, trim
+from ...checkpoint.worker_state import WorkerState, after_start, after_step, rewound, trim
 from ...errors import StateError
 from ...introspection.walk import Walk
 from ...protocols import is_stateful
@@ -138,7 +138,7 @@ class IteratedReader(SamplerReader):
         # checksum. Do so only if the sampler has ended or the epoch was left early (`is_left`). A sampler that will
         # continue its epoch is checked by `resume` instead.
         if first is not None and (is_left or self._worker_state.ended) and not self._follows_training():
-            first = first._replace(before=first.before or _start_of(self._worker_state))
+            first = first._replace(before=first.before or rewound(self._worker_state))
             check = Check(CheckBatches(first), FinishedEpoch())
             self._warn_or_raise(self._worker.handle(Start(0, self._epoch, None, check)))
             self.keep_signals(0)
@@ -335,7 +335,7 @@ class IteratedReader(SamplerReader):
         first = self._check_batches and self._check_batches.first
         with contextlib.nullcontext() if attributes is None else attributes.ending():
             if first is not None and not last.mid_epoch:
-                start = _start_of(last if attributes is None else self._with_attributes(last, attributes))
+                start = rewound(last if attributes is None else self._with_attributes(last, attributes))
                 self._check_batches = CheckBatches(first._replace(before=start))
 
     def _record_pull(self) -> None:
@@ -408,11 +408,6 @@ def sampler_to_run(settings: Settings, sampler: Any) -> Any:
         return sampler
     inner = [link for link in settings.samplers.values() if is_stateful(link)]
     return _StatelessWrapper(sampler, inner[-1]) if inner else sampler
-
-
-def _start_of(state: WorkerState) -> WorkerState:
-    """Return the sampler's `state` rewound to the epoch's start. Its snapshot must be from before `iter(sampler)`."""
-    return state._replace(steps=0, steps_to_replay=0, fingerprint=0, draws=None, present=None)
 
 
 def _is_as_saved(saved: WorkerState, now: WorkerState | None) -> bool:

@@ -200,7 +200,7 @@ class StreamFetcher(Fetcher):
     def fetch(self, task: Task) -> tuple[Any, int]:
         samples = []
         cancellation = self._cancellation
-        size = len(task.places) if task.places else self._size
+        size = task.size or self._size
         self.steps += 1
         try:
             for sample in itertools.islice(_Unwrapped(self.iterator), size):
@@ -208,7 +208,7 @@ class StreamFetcher(Fetcher):
                 if cancellation.requested:
                     raise Cancelled
         except DATA_ERRORS as error:
-            item = f"batch {self.steps}" if task.places else f"item {(self.steps - 1) * size + len(samples)}"
+            item = f"batch {self.steps}" if task.size else f"item {(self.steps - 1) * size + len(samples)}"
             self.where = f"while loading {item} of its stream"
             # A Python generator that has raised yields nothing more. Record that, since `state_dict()` will not.
             self.ended = is_spent_generator(self.iterator)

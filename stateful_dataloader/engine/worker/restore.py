@@ -269,8 +269,7 @@ class Replayer:
         return found
 
     def _stream_task(self) -> Task:
-        size = size_at(self._resizes, self._maker.fetcher.steps, 0)
-        return Task(0, None, range(size) if size else None)
+        return Task(0, size=size_at(self._resizes, self._maker.fetcher.steps, 0))
 
     def _problem(self, found: Replayed, state: WorkerState) -> str | None:
         """Return how the replay differs from the saved run, or None.

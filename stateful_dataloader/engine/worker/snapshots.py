@@ -328,11 +328,11 @@ class Snapshotter:
 
     def _at_end(self) -> Snapshot:
         """Take the snapshot of an exhausted stream. A resume loads it only if the next epoch reuses the dataset."""
-        last_state = None  # see `WorkerState.present`
+        last_state = None
         if self._takes_snapshots and not (self._config.carries_over and is_stateful(self._user.target)):
             last_state = self._user.try_capture(self.iterator)
         elif self._user.adapters.starts_together():
-            last_state = self._at_start
+            last_state = self._at_start  # A resume begins such a stream again from this, in `Worker._join_others`.
         self._user.adapters.after_end()
         if not self._config.carries_over:
             return Snapshot(None, {}, last_state=last_state)

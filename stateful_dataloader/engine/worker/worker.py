@@ -298,10 +298,10 @@ class Worker(QueueAware):
 
     def _join_others(self, state: WorkerState) -> None:
         """Begin again a stream that has ended, because the other workers wait for this one as they resume."""
-        if state.present is None:
+        if state.last_state is None:
             self._epoch_setter.align_counters(self._user, self._config)
         else:
-            self._user.load_object(state.present.thaw())
+            self._user.load_object(state.last_state.thaw())
         next(iter(self._user.target), None)
 
     def _pass_on_epoch(self, epoch: EpochStart, has_past: bool) -> None:
