@@ -2,7 +2,7 @@
 
 Accelerate and Fabric wrap a sampler in one that goes through the same order on every rank, and yields that rank's part.
 They may save only rank 0's state. Its position holds for every rank, but the indices in it are rank 0's: the prefetched
-ones, and those behind its checksums. So the other rank iterates its own sampler to the same position.
+ones, the spare batch, and those behind its checksums. So the other rank iterates its own sampler to the same position.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def without_own_indices(checkpoint: Checkpoint) -> Checkpoint:
     state = checkpoint.state
     sampler = state.sampler
     if not state.finished and sampler is not None and sampler.worker is not None:
-        again = _from_epoch_start(sampler) if sampler.undelivered else None
+        again = _from_epoch_start(sampler) if sampler.undelivered or state.spare else None
         worker = sampler.worker._replace(fingerprint=None)
         sampler = sampler._replace(worker=worker, undelivered_indices=None, pull_again=again)
     return checkpoint._replace(state=state._replace(sampler=sampler, spare=None)).without_check_batches()

@@ -12,6 +12,8 @@ from ..introspection.probing import attribute
 from ..ranks import Rank
 from .adapter import AdapterTypes
 
+MAX_FAILURES_IN_A_ROW = 100  # of samples, under `on_error="skip"`
+
 Interval = int | Literal["auto"] | None
 Resume = Literal["auto", "state", "replay", "best_effort"]
 WorkerMethod = Literal["multiprocessing", "thread"]

@@ -1,5 +1,7 @@
 """A batch that loses all its samples under `on_error="skip"`."""
 
+from typing import NamedTuple
+
 import pytest
 from torch.utils.data import DistributedSampler
 
@@ -70,3 +72,50 @@ def test_a_skipped_batch_can_stand_in():
 def test_if_no_batch_can_stand_in_it_raises():
     with pytest.raises(RuntimeError, match="no other can take its place"):
         list(relied_on(set(range(8))))
+
+
+class Key(NamedTuple):
+    sample: int
+
+
+class ByKey(Flawed):
+    def __getitem__(self, key):
+        return super().__getitem__(key[0])
+
+
+def test_indices_that_cannot_be_saved_resume_with_the_same_stand_in():
+    def make():
+        loader = DataLoader(ByKey(6, {3, 5}), sampler=list(map(Key, range(6))), on_error="skip")
+        loader._loader_rely_on_length()
+        return loader
+
+    assert indices(plain(make())) == [0, 1, 2, 4, 4, 4]
+    assert indices(plain(resumed(make(), cut(make(), 3)[1]))) == [4, 4, 4]
+
+
+def test_a_stand_in_has_the_lost_batchs_size():
+    loader = relied_on({4, 5}, batch_size=2, num_workers=1)
+    batches = iter(loader)
+    next(batches)
+    loader.batch_sampler.batch_size = 8
+    assert [batch[:, 0].tolist() for batch in batches] == [[2, 3], [2, 3], [6, 7]]
+
+
+def test_a_run_of_lost_batches_is_searched_once_and_counted_once():
+    class Counted(Flawed):
+        reads = 0
+
+        def __getitem__(self, index):
+            Counted.reads += 1
+            return super().__getitem__(index)
+
+    def epoch(length, bad, size):
+        loader = DataLoader(Counted(length, set(bad)), size, on_error="skip")
+        loader._loader_rely_on_length()
+        return len(list(loader)), loader.stats().skipped_samples
+
+    assert epoch(100, range(10, 70), 1) == (100, 60)
+    assert Counted.reads == 160
+    assert epoch(192, [*range(40), *range(64, 128)], 64) == (3, 104)
+    with pytest.raises(RuntimeError, match="100 samples in a row"):
+        epoch(200, range(10, 110), 1)

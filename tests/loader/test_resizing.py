@@ -163,3 +163,15 @@ def test_an_earlier_state_keeps_the_sizes_of_the_batches_that_were_read_ahead(ma
     loader.batch_sampler.batch_size = 8
     assert not fetches_again or len(next(batches)) == 8
     assert list(map(len, resumed(DataLoader(make(), 2), loader.state_dict(after_batch=1)))) == [2, 8, 8, 8, 8]
+
+
+def test_a_run_that_chose_a_new_size_at_start_up_resumes_its_own_later_one():
+    def start_up(size, state):
+        loader = DataLoader(range(40), 2)
+        loader.batch_sampler.batch_size = size
+        return resumed(loader, state)
+
+    loader = start_up(6, cut(start_up(4, {}), 1)[1])
+    assert len(next(iter(loader))) == 6
+    loader.batch_sampler.batch_size = 10
+    assert list(map(len, start_up(6, loader.state_dict()))) == [10, 10, 10]

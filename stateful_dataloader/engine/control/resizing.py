@@ -68,15 +68,28 @@ def for_this_loader(checkpoint: Checkpoint, settings: Settings, built: int | Non
     return checkpoint._replace(state=checkpoint.state._replace(config=config))
 
 
-def restore_size(checkpoint: Checkpoint, settings: Settings, built: int | None, is_unused: bool) -> None:
+def start_up_size(state: EpochState, settings: Settings, built: int | None) -> int:
+    """Return the size that this run's script set before its first epoch, or 0 if none. `state` is the loader's now."""
+    if not state.is_before_first_epoch:
+        return state.config.start_up_size
+    size = size_now(settings)
+    return 0 if size is None or size == built else size
+
+
+def with_start_up_size(checkpoint: Checkpoint, size: int) -> Checkpoint:
+    """Return `checkpoint` with this run's `start_up_size`, if it has one, for its own checkpoints to hold."""
+    state = checkpoint.state
+    config = state.config._replace(start_up_size=size or state.config.start_up_size)
+    return checkpoint._replace(state=state._replace(config=config))
+
+
+def restore_size(checkpoint: Checkpoint, settings: Settings, built: int | None, start_up: int) -> None:
     """Give the batch sampler the size that it had at the save, unless the script has chosen another for this run.
 
-    `is_unused` says that the loader has never been iterated. A size that has been set on it was then chosen for this
-    run, unless the saved run had set the same one before its first epoch.
+    It has chosen one if its `start_up_size`, which is `start_up`, is not the saved run's.
     """
     config, size = checkpoint.state.config, size_now(settings)
-    is_chosen = is_unused and size not in (built, config.start_up_size)
-    if size is not None and built == config.batch_size and not is_chosen:
-        saved = checkpoint.batch_size_set or built
-        if saved != size:
-            settings.index_sampler.batch_size = saved
+    if size is not None and built == config.batch_size:
+        wanted = start_up if start_up not in (0, config.start_up_size) else checkpoint.batch_size_set or built
+        if wanted != size:
+            settings.index_sampler.batch_size = wanted

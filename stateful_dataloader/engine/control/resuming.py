@@ -70,6 +70,8 @@ def load(
     is_users = state_dict is not None
     built_size = manager.objects.built_batch_size
     as_saved, checkpoint = checkpoint, resizing.for_this_loader(checkpoint, settings, built_size)
+    start_up = resizing.start_up_size(manager.current.status.state, settings, built_size) if is_users else 0
+    checkpoint = resizing.with_start_up_size(checkpoint, start_up)
     loaded = LoadedCheckpoint.of(checkpoint, settings, knows_its_epoch)
     loaded = loaded._replace(awaits_check=is_users and not loaded.is_used_up, is_fresh=is_users)
     epoch = manager.make_loaded_epoch(checkpoint, settings, rng)
@@ -95,7 +97,7 @@ def load(
         if is_users and loaded.is_used_up:
             check_between_epochs(checkpoint, manager.builder(settings))
         if is_users:
-            resizing.restore_size(as_saved, settings, built_size, is_unused)
+            resizing.restore_size(as_saved, settings, built_size, start_up)
         rng.load(checkpoint.rng, state_dict)
         manager.objects.identity.take_up(checkpoint.identity)
         manager.objects.poll()

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...checkpoint import check_batches, values
+from ...checkpoint import check_batches
 from ...checkpoint.frozen import Frozen
 from ...checkpoint.generators import States
 from ...checkpoint.records import Checkpoint, EarlyExit, EpochState, SamplerState
@@ -175,8 +175,7 @@ def _trimmed(state: EpochState) -> EpochState:
         own = sampler.check_batches and check_batches.to_save_for_sampler(sampler.check_batches, worker)
         sampler = without_users_indices(sampler._replace(worker=worker, check_batches=own))
     kept = check_batches.to_save(state.check_batches, state.workers, state.config.workers_carry_over, state.finished)
-    spare = state.spare if state.spare and values.is_standard(state.spare[0]) else None
-    return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)), check_batches=kept, spare=spare)
+    return state._replace(sampler=sampler, workers=tuple(map(trim, state.workers)), check_batches=kept)
 
 
 def require_snapshots(state: EpochState) -> None:

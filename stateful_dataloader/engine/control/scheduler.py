@@ -25,7 +25,7 @@ from ...transport.staging import Stager
 from ..messages import EpochStart, Evidence, Reply, Task
 from ..order import SamplerReader
 from ..pools import TimedOut
-from ..settings import Settings
+from ..settings import MAX_FAILURES_IN_A_ROW, Settings
 from ..tuning.prefetch import PrefetchPolicy
 from ..tuning.stats import Meter
 from .prefetcher import IndexPrefetcher
@@ -33,7 +33,6 @@ from .staging_thread import StagingThread
 from .stand_ins import StandIns
 from .worker_group import WorkerGroup
 
-MAX_FAILURES_IN_A_ROW = 100
 _JUST_STARTED = WorkerState(started=True)
 _DEPENDS_ON_WORKER = (
     "max_workers is not used, because a batch may depend on the worker that makes it: the dataset has a state, or "
@@ -185,10 +184,12 @@ class Scheduler:
                 # Storage was unreachable, and the error may have ended the stream's generator. Raise, so that the
                 # `Epoch` drops this scheduler and restarts the workers from the last delivered batch.
                 raise failure.take()
+            is_stand_in = False  # A stand-in's samples are not counted as skipped. They have a batch of their own.
             if self._stand_ins:
-                is_lost = not (reply.samples or failure)
+                is_stand_in, is_lost = self._stand_ins.is_searching, not (reply.samples or failure)
                 if is_lost and self._needs_every_batch():
-                    self._count_skipped(task, reply)
+                    if not is_stand_in:
+                        self._count_skipped(task, reply)
                     self._ask_for_stand_in(task, self._stand_ins.next_for(task))
                     continue
                 self._left_out += is_lost
@@ -204,7 +205,8 @@ class Scheduler:
             if failure:
                 return FetchError(failure.take())
             if reply.skipped or self._failures:
-                self._count_skipped(task, reply)
+                if not is_stand_in:
+                    self._count_skipped(task, reply)
                 task = task._replace(indices=_without_skipped(task, reply))
             if reply.samples:
                 if self._stager and stage:

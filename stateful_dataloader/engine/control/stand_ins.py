@@ -13,9 +13,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from ...checkpoint import values
 from ...errors import logger
 from ..messages import Task
 from ..order import SamplerReader
+from ..settings import MAX_FAILURES_IN_A_ROW
 from .prefetcher import IndexPrefetcher
 
 _NO_STAND_IN = (
@@ -33,26 +35,46 @@ class StandIns:
         self._reader = reader
         self._prefetcher = prefetcher
         self._untried: Iterator[Any] | None = None  # the candidates that are left for the batch that is due
+        self._failures = 0  # how many samples of its candidates have failed
+        self._latest: Task | None = None  # the latest delivered batch
+        self._was_stand_in = False  # whether the previous batch was `_latest`, and a stand-in
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether the batch that is due has been given a stand-in."""
+        return self._untried is not None
 
     def next_for(self, task: Task) -> Task:
         """Return `task` with other samples. Call it again if those fail too. Raises once there are no others."""
-        self._untried = self._untried or self._candidates(task)
-        if (candidate := next(self._untried, None)) is None:
+        if self._untried is None:
+            logger.warning("A batch lost all its samples, so another takes its place to keep the epoch's length.")
+            self._untried, self._failures = self._candidates(task), 0
+        else:
+            self._failures += len(task.indices)
+        if self._failures >= MAX_FAILURES_IN_A_ROW or (other := next(self._untried, None)) is None:
             raise RuntimeError(_NO_STAND_IN)
-        logger.warning("A batch lost all its samples, so another is loaded in its place to keep the epoch's length.")
-        return task._replace(indices=candidate[0], places=candidate[1])
+        return task._replace(indices=other[0], places=other[1])
 
     def note_done(self, task: Task, is_delivered: bool) -> None:
         """Note that the epoch moves past `task`."""
-        self._untried = None
-        if is_delivered and self._reader.batching.seekable is None and len(task.indices):
-            self.spare = [task.indices, task.places]
+        self._was_stand_in, self._untried = is_delivered and self.is_searching, None
+        if is_delivered and len(task.indices):
+            self._latest = task
+            if self._reader.batching.seekable is None and values.is_standard(task.indices):
+                self.spare = [task.indices, task.places]
 
     def _candidates(self, task: Task) -> Iterator[Any]:
         """Yield `[indices, their offsets]` of the batches before `task`, latest first, and then of those after it."""
+        latest = self._latest
         if self.spare is not None:
             yield self.spare
+        elif latest and self._was_stand_in and self._reader.batching.seekable and _comes_just_after(task, latest):
+            yield [latest.indices, latest.places]  # The search below would end there again.
         later = itertools.takewhile(bool, map(self._prefetcher.upcoming, itertools.count(1)))
-        for other in itertools.chain(self._reader.batches_before(task), later):
-            assert other is not None
+        # Indices that are the user's objects cannot be saved. So they come last, where a resume can only raise.
+        for other in filter(None, itertools.chain(self._reader.batches_before(task), later, [latest])):
             yield [other.indices, other.places]
+
+
+def _comes_just_after(task: Task, other: Task) -> bool:
+    return len(task.positions) == len(other.positions) and task.positions[0] == other.positions[-1] + 1

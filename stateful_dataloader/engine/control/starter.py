@@ -16,7 +16,7 @@ from ...errors import logger
 from ..order import SeekableReader, batching_of
 from ..user_state.epochs import is_workers_part
 from .builder import EpochBuilder
-from .resizing import resizes_at_start
+from .resizing import resizes_at_start, start_up_size
 from .scheduler import Scheduler
 from .worker_group import WorkerGroup
 
@@ -129,7 +129,7 @@ class EpochStarter:
             persistent=settings.persistent_workers,
             batch_size=self._objects.built_batch_size,
             resizes=resizes,
-            start_up_size=resizes[0].size if resizes and last.is_before_first_epoch else last.config.start_up_size,
+            start_up_size=start_up_size(last, settings, self._objects.built_batch_size),
             shared_seed=shared_seed,
             object_epochs=epochs,
             announce_epoch=was_named or epochs.get("dataset") != before.get("dataset"),

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -34,7 +35,7 @@ from ...protocols import is_stateful
 from ...ranks import Rank
 from ..messages import Check, EpochStart, FinishedEpoch, Reply, Request, Start, Task
 from ..rng.main import MainRng
-from ..settings import Resume, Settings
+from ..settings import MAX_FAILURES_IN_A_ROW, Resume, Settings
 from ..user_state.sampler_attributes import ChangedAttributes
 from ..user_state.state import UserState
 from ..worker import WorkerConfig, make_local_worker
@@ -90,6 +91,8 @@ class IteratedReader(SamplerReader):
         # request. Turned off if the first indices are plain data, since a checkpoint can hold those.
         self._records_pulls = True
         self._is_in_step = False
+        # After a load of another rank's state: this rank's last batches before the saved position, latest first.
+        self._earlier: deque[Task] = deque()
         self._has_signals = sampler.adapters.read_signals() is not None
         pull_size = state.pull_size or batching.size
         self.state = state._replace(pull_size=pull_size, worker=self._worker_state)
@@ -173,6 +176,9 @@ class IteratedReader(SamplerReader):
             samples += len(task.positions)
         return skipped, samples
 
+    def batches_before(self, task: Task) -> Iterator[Task]:
+        return iter(self._earlier)
+
     def may_run_ahead(self) -> bool:
         """Whether indices may be taken earlier than torch would take them.
 
@@ -208,7 +214,10 @@ class IteratedReader(SamplerReader):
         self._worker.rehearse(again.draws, self._step)
         by_position = dict(zip(self._positions, self._indices, strict=True))
         if again.fingerprint is None:  # The positions are another rank's, whose batches may have had other sizes.
-            self._positions = self._positions[-len(saved.undelivered) :]
+            delivered = max(0, len(self._positions) - len(saved.undelivered))
+            self._positions, undelivered = self._positions[:delivered], self._positions[delivered:]
+            self._note_earlier_batches()
+            self._positions = undelivered
         else:
             self._positions = [position for position in saved.undelivered if position in by_position]
             self._pulled = saved.pulled
@@ -218,6 +227,14 @@ class IteratedReader(SamplerReader):
         self.state = saved._replace(pull_again=None)
         self._publish()
         return saved.worker is not None and _is_as_saved(saved.worker, self.refreshed().worker)
+
+    def _note_earlier_batches(self) -> None:
+        """Keep the last batches of `_positions`, whose indices are the first in `_indices`, for `batches_before`."""
+        size = self.batching.size
+        start = max(0, len(self._positions) - size * MAX_FAILURES_IN_A_ROW)
+        self._indices, self._positions = self._indices[start : len(self._positions)], self._positions[start:]
+        while self._positions:
+            self._earlier.appendleft(self._take_task(0))
 
     def _take_task(self, worker: int) -> Task:
         """Remove one batch's indices from `_indices`, and return the task that asks `worker` to load that batch."""

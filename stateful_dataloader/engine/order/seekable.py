@@ -72,13 +72,18 @@ class SeekableReader(SamplerReader):
             self._counter._start_count()
 
     def pull(self, worker: int) -> Task | None:
-        take = self._take or self._build()
+        if self._take is None:
+            self._build()
         batching = self.batching
         positions = self._advance(batching.size)
         if not positions or (batching.drop_last and len(positions) < batching.size):
             return None
+        return self._task_at(worker, positions)
+
+    def _task_at(self, worker: int, positions: Sequence[int]) -> Task:
+        take = self._take or self._build()
         places = positions if self._is_whole else self._slice.places(positions)
-        return batching.task(worker, take(places), None if self._seed is None else places, positions)
+        return self.batching.task(worker, take(places), None if self._seed is None else places, positions)
 
     def skip(self, batches: int) -> tuple[int, int]:
         if self._take is None:
@@ -90,16 +95,9 @@ class SeekableReader(SamplerReader):
         return -(-samples // size), samples
 
     def batches_before(self, task: Task) -> Iterator[Task]:
-        size = self.batching.size
-        for start in range(task.positions[0] - size, -size, -size):
-            present = self.state
-            self.state = present._replace(pulled=max(0, start), undelivered=())
-            earlier = self.pull(task.worker)
-            self.state = present
-            if self._counter is not None:
-                self._counter._set_count(present.pulled)
-            if earlier is not None:
-                yield earlier
+        size = len(task.positions)
+        for stop in range(task.positions[0], 0, -size):
+            yield self._task_at(task.worker, range(max(0, stop - size), stop))
 
     def may_run_ahead(self) -> bool:
         return not self._order.overrun or self._positions_left() >= self.batching.size
@@ -225,9 +223,9 @@ class ShardedReader(SeekableReader):
         if self._counter is not None and not self.state.pulled:
             self.state = self.state._replace(pulled=self._counter._start_count())
 
-    def pull(self, worker: int) -> Task | None:
-        task = super().pull(worker)
-        if task is None or not self.batching.yields_batches:
+    def _task_at(self, worker: int, positions: Sequence[int]) -> Task:
+        task = super()._task_at(worker, positions)
+        if not self.batching.yields_batches:
             return task
         [indices] = task.indices
         places: Sequence[int] | None = None
