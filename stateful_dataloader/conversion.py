@@ -5,8 +5,8 @@ The new loader has the old one's attributes, and a class that derives from both 
     class Library(torch.utils.data.DataLoader): ...
     type(make_stateful(Library(dataset))).__mro__      # Library, StatefulDataLoader, torch's DataLoader
 
-So the library's methods come first, and their `super()` is ours. Two kinds of class also get a mixin before and after
-them in the MRO: one whose `__iter__` is a generator that may read ahead, and one that repeats its sampler for ever.
+So the library's methods come first, and their `super()` is ours. A class that repeats its sampler for ever also gets
+a mixin before and after it in the MRO.
 """
 
 from __future__ import annotations
@@ -14,12 +14,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import inspect
-import threading
 import types
 import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -28,28 +25,19 @@ from torch.utils.data import DataLoader, RandomSampler
 from . import torch_private
 from .arguments import DEFAULTS, check_seed, show_argument
 from .compat.torchdata import is_torchdata_loader
-from .engine.control.history import MAX_BATCHES_BACK
 from .engine.control.iterator import LoaderIterator
-from .engine.control.lifecycle import IteratorId
 from .engine.settings import Settings, samplers_in
 from .errors import ResumeWarning
 from .introspection.probing import attribute, length_of
 from .loader import StatefulDataLoader
 from .protocols import follows_loader
+from .replacement import forget_probes
 from .sampler import PermutationSampler
 
 T = TypeVar("T")
 
-# Attributes that the mixins keep on a loader. Copies and pickles leave out those named `_StatefulDataLoader__...`.
-CURRENT = "_loader_current_epoch"  # the loader's `CurrentEpoch`
-_TALLY = "_StatefulDataLoader__tally"  # the newest iterator's `_Tally`
-_TALLIES = "_StatefulDataLoader__tallies"  # the `_Tally` of every iterator that is under way
-_ORDER = ("dataset", "sampler", "batch_sampler")
+CURRENT = "_loader_current_epoch"  # the loader's attribute for its `CurrentEpoch`
 _CONVERT_INNER = "Convert the one inside it: x.{0} = make_stateful(x.{0})"
-_READS_AHEAD = (
-    "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "
-    "be counted. Save with state_dict(after_batch=n), where n is how many of the epoch's the model has seen."
-)
 
 
 def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader[T]:
@@ -85,6 +73,8 @@ def make_stateful(loader: DataLoader[T], **arguments: Any) -> StatefulDataLoader
         is_iterator = torch_private.is_torchs_iterator(value) or isinstance(value, LoaderIterator | CurrentEpoch)
         vars(made)[name] = current if is_iterator else value
     vars(made).update({"_iterator": None} | ({CURRENT: current} if repeats else {}))
+    if type(made) is StatefulDataLoader:
+        forget_probes(made)  # They may say how torch's loader was built, which is not how to build this one.
     original = loader if isinstance(loader, StatefulDataLoader) else None
     if original is None:
         show_argument(made, "shuffle", None)  # torch does not keep `shuffle`: it has become the sampler.
@@ -109,11 +99,11 @@ def _check(loader: object, arguments: dict[str, Any]) -> None:
         advice = f". {_CONVERT_INNER.format(min(inner))}" if inner else ""
         raise TypeError(f"make_stateful takes a torch.utils.data.DataLoader, got {type(loader).__name__}{advice}")
     for name, other in inner.items() if type(loader).__iter__ is not DataLoader.__iter__ else ():
-        # A wrapper has copied the inner loader's attributes, or has none of torch's.
-        if all(key not in attributes or attributes[key] is getattr(other, key) for key in _ORDER):
+        if attributes.get("dataset", other.dataset) is other.dataset:  # A wrapper has that loader's dataset, or none.
             raise TypeError(
                 f"{type(loader).__name__} only wraps another loader, so converting it would save nothing. "
-                f"{_CONVERT_INNER.format(name)}. If the wrapper reads ahead, save that with state_dict(after_batch=n)"
+                f"{_CONVERT_INNER.format(name)}. If the wrapper reads ahead, save that with state_dict(after_batch=n). "
+                f"If x.{name} serves something else, set it after the conversion"
             )
     if unknown := sorted(arguments.keys() - DEFAULTS.keys()):
         raise TypeError(f"make_stateful takes only the arguments {tuple(DEFAULTS)}, got {unknown}")
@@ -165,131 +155,12 @@ def _stateful_class(kind: type, repeats: bool) -> type:
         bases = (EpochByEpoch, kind, UnderRepeating)
     elif is_torchdata_loader(kind):  # Our class goes first, so that its methods override torchdata's.
         bases = (StatefulDataLoader, kind)
-    elif inspect.isgeneratorfunction(attribute(kind, "__iter__")):
-        bases = (AboveGenerator, kind, UnderGenerator)
 
     def reduce(loader: StatefulDataLoader[Any], protocol: int) -> tuple[Any, ...]:
         return _new, (kind, repeats), loader.__getstate__()  # Pickle could not find the new class by name.
 
     namespace = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__reduce_ex__": reduce}
     return types.new_class(kind.__name__, bases, exec_body=lambda body: body.update(namespace))
-
-
-# Loaders whose own `__iter__` is a generator, which may have taken batches that it has not passed on yet.
-
-
-class _Tally:
-    """Matches the batches that a library's generator `__iter__` takes from us with those that it yields.
-
-    If it has taken 5 batches and has just yielded the third, `passed_on` is 3, and a checkpoint must be as of batch 3.
-    """
-
-    def __init__(self) -> None:
-        # The number of the batch that the library's `__iter__` last yielded. None if it yielded an object that we did
-        # not give it, such as a transformed batch.
-        self.passed_on: int | None = None
-        self.taken = 0  # the number of the batch that it last took from us
-        self.has_warned = False
-        self.iterator_id: IteratorId | None = None  # the iterator of ours that the generator reads
-        self._inside: deque[tuple[Any, int]] = deque(maxlen=MAX_BATCHES_BACK)  # (batch taken, its number)
-        self._lock = threading.Lock()
-        self._thread = threading.get_ident()
-        self._has_other_thread = False
-        self._lead = 0  # the batches that the library's `__iter__` has taken from us, minus those that it has yielded
-        self._first_leads: list[int] = []  # `_lead` at the first and the second yield of that `__iter__`
-
-    @property
-    def reads_ahead(self) -> bool:
-        """Whether the library's `__iter__` prefetches: it stays ahead by a fixed count, or reads on another thread.
-
-        The *lead* is batches taken minus batches yielded. A growing lead is not prefetching: an `__iter__` that joins
-        every 2 batches into 1 has leads of 1, 2, 3 and so on, yet holds no batch back.
-        """
-        leads = self._first_leads
-        return self._has_other_thread or (len(leads) == 2 and leads[0] == leads[1] > 0)
-
-    def note_in(self, batch: Any, place: int) -> None:
-        with self._lock:
-            self._has_other_thread |= threading.get_ident() != self._thread
-            self._inside.append((batch, place))
-            self.taken = place
-            self._lead += 1
-
-    def note_out(self, batch: Any) -> None:
-        with self._lock:
-            self._lead -= 1
-            self._first_leads = [*self._first_leads, self._lead][:2]
-            self.passed_on = next((place for inside, place in self._inside if inside is batch), None)
-            # Forget the batches from before the one that the library's `__iter__` has just yielded, or all of them if
-            # it yielded an object that we did not give it. That batch itself stays, since it may be yielded again.
-            while self._inside and (self.passed_on is None or self._inside[0][1] < self.passed_on):
-                self._inside.popleft()
-
-
-class _Counted(Iterator[Any]):
-    """The iterator that a library's generator `__iter__` reads from. It records each batch in a `_Tally`."""
-
-    def __init__(self, batches: Any, loader: StatefulDataLoader[Any], tally: _Tally) -> None:
-        self._batches = batches
-        self._progress = loader._loader_progress
-        self._tally = tally
-
-    def __next__(self) -> Any:
-        batch = next(self._batches)
-        self._tally.note_in(batch, self._progress().batches)
-        return batch
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-
-class UnderGenerator(StatefulDataLoader[Any]):
-    """Follows, in the MRO, a library's loader class whose `__iter__` is a generator and so may read ahead.
-
-    `state_dict()` is as of the last batch that the library has yielded, and not the last that it has taken from us.
-    """
-
-    def __iter__(self) -> Any:
-        tally = vars(self).get(_TALLY)
-        batches = super().__iter__()
-        if tally is None:
-            return batches
-        tally.iterator_id = self._loader_manager().last_iterator_id
-        vars(self).setdefault(_TALLIES, weakref.WeakSet()).add(tally)
-        return _Counted(batches, self, tally)
-
-    def state_dict(self, *, after_batch: int | None = None) -> dict[str, Any]:
-        tally = self._followed_tally()
-        if tally is None or after_batch is not None:
-            return super().state_dict(after_batch=after_batch)
-        if tally.passed_on is None and tally.reads_ahead and not tally.has_warned:
-            tally.has_warned = True
-            warnings.warn(_READS_AHEAD.format(name=type(self).__name__), ResumeWarning, stacklevel=2)
-        return super().state_dict(after_batch=self._loader_passed_on())
-
-    def _loader_passed_on(self) -> int | None:
-        tally = self._followed_tally()
-        if tally is None or tally.passed_on is None:
-            return None
-        # If the library holds no batch back, the present state is right, and it also holds a later `skip()`.
-        return None if tally.passed_on == tally.taken and self._loader_delivered() > tally.taken else tally.passed_on
-
-    def _followed_tally(self) -> _Tally | None:
-        iterator_id = self._loader_manager().described_iterator_id
-        return next((tally for tally in list(vars(self).get(_TALLIES, ())) if tally.iterator_id == iterator_id), None)
-
-
-class AboveGenerator:
-    """Precedes a class with a generator `__iter__` in the MRO, and records each batch that it yields in a `_Tally`."""
-
-    def __iter__(self) -> Iterator[Any]:
-        tally = vars(self)[_TALLY] = _Tally()
-        for batch in super().__iter__():  # type: ignore[misc]
-            tally.note_out(batch)
-            yield batch
-        tally.iterator_id = None
-        if vars(self).get(_TALLY) is tally:
-            del vars(self)[_TALLY]
 
 
 # Loaders that keep their workers by wrapping their sampler in one that repeats it for ever.

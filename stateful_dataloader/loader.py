@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from . import torch_private
 from .arguments import OwnArguments, check_argument, check_before_iterating, check_seed, check_together, show_argument
 from .checkpoint.changes import changes_in_stream, describe_moved_state, with_present_shards
-from .checkpoint.codec import decode, encode, is_state
+from .checkpoint.codec import decode, encode
 from .checkpoint.migrate import NOT_CHECKED
 from .checkpoint.records import Saved
 from .checkpoint.validation import validate
@@ -36,9 +36,10 @@ from .engine.settings import Interval, OnError, Resume, Settings, WorkerMethod
 from .engine.tuning.stats import Stats
 from .errors import ResumeWarning, check_integer, log_changes, logger
 from .protocols import as_stream
-from .replacement import PROBES, Usage, note_calls_of_iter
+from .replacement import PROBES, Usage, forget_probes, note_calls_of_iter
 from .sampler import PermutationSampler
 from .streams import Partitioned, ShardedStream
+from .tallies import Tallies
 
 T_co = TypeVar("T_co", covariant=True)
 LoaderT = TypeVar("LoaderT", bound="StatefulDataLoader[Any]")
@@ -101,6 +102,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     max_workers: int | None
     stall_timeout: float | None
     __unused_state: Mapping[str, Any] | None = None  # what `load_state_dict` was given, until the next `iter()`
+    __is_in_framework = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -159,6 +161,9 @@ class StatefulDataLoader(DataLoader[T_co]):
         if seed is not None and makes_sampler and not isinstance(dataset, IterableDataset):
             sampler = PermutationSampler._for_loader(dataset, seed)
             shuffle = None
+        # Lightning records a loader's arguments by wrapping the `__init__` of the classes that it finds. If ours was
+        # imported later, it records only the call below, and would rebuild the loader without our arguments.
+        is_recorded = not PROBES.keys().isdisjoint(vars(self))
         super().__init__(
             dataset,
             batch_size,
@@ -178,6 +183,8 @@ class StatefulDataLoader(DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        if not is_recorded:
+            forget_probes(self)
         check_together(self.__settings())
         self.__start_engine()
 
@@ -198,7 +205,7 @@ class StatefulDataLoader(DataLoader[T_co]):
             host.before_iter(self)
         iterator = self._get_iterator()
         self.__usage.uses_torchs_iterator = torch_private.is_torchs_iterator(iterator)
-        return iterator
+        return cast(LoaderIterator, self.__tallies.going_in(iterator))
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         """Make the iterator. It has the name of torch's private method, since subclasses call or override that."""
@@ -209,7 +216,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         """Return the state as of the last delivered batch, for `torch.save`.
 
         It has no side effect, and is safe at any moment, in any thread or signal handler. If the state holds a class
-        that plain `torch.load` would refuse, it warns once.
+        that plain `torch.load` would refuse, it warns once. If a subclass's `__iter__` is a generator that reads ahead,
+        the state is as of the last batch that it has yielded.
 
         Args:
             after_batch: Gives the state after this many batches of the epoch instead, counted as `progress.batches` is.
@@ -224,6 +232,10 @@ class StatefulDataLoader(DataLoader[T_co]):
         if after_batch is not None:
             after_batch = check_integer("after_batch", after_batch, least=0)
         self.__usage.before_save(self)
+        if after_batch is None or self.__is_in_framework:  # A framework's count comes from `_loader_delivered`.
+            self.__tallies.warn_if_uncounted(type(self).__name__)
+        if after_batch is None:
+            after_batch = self.__tallies.to_save()
         user: dict[str, Any] = {}
         state = encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)), user)
         if user:
@@ -288,7 +300,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     @next_iter_state.setter
     def next_iter_state(self, state: Mapping[str, Any] | None) -> None:
         vars(self).pop("next_iter_state", None)
-        if not (state is None or is_state(state) or is_torchdata_state(state)):
+        if not isinstance(state, Mapping | None):
             vars(self)["next_iter_state"] = state  # A subclass may use this name for something else.
         elif state is not None:
             StatefulDataLoader.load_state_dict(self, state)
@@ -333,13 +345,13 @@ class StatefulDataLoader(DataLoader[T_co]):
 
         The copy has some limits. Between epochs, an object with state must allow `copy.deepcopy`, although locks and
         most files from `open()` are no obstacle. A stream that can be read only once cannot be peeked at. A subclass's
-        `__iter__` begins anew in the copy, so you get a warning if it counts batches or reads ahead.
+        `__iter__` begins anew in the copy, so you get a warning if it counts batches, or reads ahead and changes them.
         """
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader
         is_own = type(self).__iter__ is own.__iter__ and type(self)._get_iterator is own._get_iterator
         return peeking.peek(
-            peeking.Peeking(self, self.__controller, settings, self.__twin, not is_own, self._loader_passed_on())
+            peeking.Peeking(self, self.__controller, settings, self.__twin, not is_own, self.__tallies.to_save())
         )
 
     @property
@@ -447,6 +459,7 @@ class StatefulDataLoader(DataLoader[T_co]):
     def __start_engine(self, is_copy: bool = False) -> None:
         self.__engine = Controller(self.__settings(), is_copy=is_copy)
         self.__usage = Usage(self.__engine.manager)
+        self.__tallies = Tallies(self.__engine.manager)
         self.__cycling = loops.OpenEpoch()
         self.__unloadable = UnloadableCheck()
 
@@ -523,7 +536,8 @@ class StatefulDataLoader(DataLoader[T_co]):
 
     def _loader_delivered(self) -> int:
         """Return the `n` for which `state_dict(after_batch=n)` will later give the present state."""
-        return self.__manager.delivered
+        passed_on = self.__tallies.passed_on()
+        return self.__manager.delivered if passed_on is None else passed_on
 
     def _loader_expect_read_ahead(self, batches: int) -> None:
         """Prepare for a framework that fetches up to `batches` ahead of the step that it trains on.
@@ -532,6 +546,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         in the dataset or the sampler before the next batch was fetched.
         """
         self.__manager.expect_read_ahead(batches)
+        self.__is_in_framework = True
 
     def _loader_rely_on_length(self) -> None:
         """Prepare for a framework that expects `len(loader)` batches, so that `on_error="skip"` leaves none out."""
@@ -545,9 +560,12 @@ class StatefulDataLoader(DataLoader[T_co]):
         if "_StatefulDataLoader__usage" in vars(self):
             self.__usage.note_replaced(library, remedy)
 
-    def _loader_iterated(self, batches: object) -> None:
+    def _loader_iterated(self, batches: Any, is_generator: bool) -> Any:
+        """Note that a subclass's `__iter__` has returned `batches`. Return what its caller is to get."""
         if "_StatefulDataLoader__usage" in vars(self):  # A subclass need not have called our `__init__`.
+            batches = self.__tallies.going_out(batches) if is_generator else batches
             self.__usage.note_iterated(batches)
+        return batches
 
     def _loader_undo_look(self) -> None:
         """Undo any `next(iter(loader))` from before the training loop, so that it does not count as an epoch."""
@@ -561,6 +579,24 @@ class StatefulDataLoader(DataLoader[T_co]):
         data = self.__manager.rng.data
         return nullcontext() if data is None else data.program.kept()
 
+    @property
+    def _loader_arguments(self) -> OwnArguments:
+        return self.__arguments
+
+    @_loader_arguments.setter
+    def _loader_arguments(self, arguments: OwnArguments) -> None:
+        # This is a property because Lightning repeats a loader's assignments on the one that it builds in its place.
+        # That loader thus gets the same arguments, and an engine of its own.
+        self.__arguments = arguments
+        check_together(self.__settings())
+        self.__start_engine()
+
+    def _loader_take_arguments(self, original: StatefulDataLoader[Any]) -> None:
+        """Give this new loader our arguments of `original`, in whose place a library has built it without them."""
+        arguments = original.__arguments
+        if (given := arguments.read(original)) != self.__arguments.read(self):
+            self._loader_arguments = OwnArguments(self, given, arguments.has_prefetch_factor)
+
     def _loader_adopt(self, given: dict[str, Any], original: StatefulDataLoader[Any] | None) -> None:
         """Do the work of `__init__` for `make_stateful`, which has copied another loader's attributes to this object.
 
@@ -568,9 +604,7 @@ class StatefulDataLoader(DataLoader[T_co]):
         but not yet used, are then taken over.
         """
         has_prefetch_factor = original is not None and original.__arguments.has_prefetch_factor
-        self.__arguments = OwnArguments(self, given, has_prefetch_factor)
-        check_together(self.__settings())
-        self.__start_engine()
+        self._loader_arguments = OwnArguments(self, given, has_prefetch_factor)
         if original is not None:
             copied = resuming.copied_state(original.__manager, original.__settings())
             if copied.checkpoint is not None and original.__settings().seed != given["seed"]:
@@ -580,13 +614,6 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _loader_adjust(self, settings: Settings) -> Settings:
         """Return the settings that the engine is to run on. `make_stateful` overrides this for some classes."""
         return settings
-
-    def _loader_passed_on(self) -> int | None:
-        """Return how many of the epoch's batches a subclass's `__iter__` has yielded, or None if that is not tracked.
-
-        An `__iter__` that reads ahead has yielded fewer than it has fetched. `make_stateful` overrides this.
-        """
-        return None
 
 
 for _name, _probe in PROBES.items():

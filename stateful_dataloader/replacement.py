@@ -100,13 +100,13 @@ class Usage:
 def note_calls_of_iter(kind: type[Any]) -> None:
     """Wrap the `__iter__` of a subclass, so that the loader learns of each call."""
     own = vars(kind).get("__iter__")
+    is_generator = inspect.isgeneratorfunction(kind.__iter__)
 
     @functools.wraps(kind.__iter__)
     def __iter__(loader: Any) -> Any:
         # An inherited method is looked up at each call, since a further subclass may put another before it.
         batches = super(kind, loader).__iter__() if own is None else own(loader)
-        loader._loader_iterated(batches)
-        return batches
+        return loader._loader_iterated(batches, is_generator)
 
     kind.__iter__ = __iter__
 
@@ -127,9 +127,16 @@ class Probe:
     def __get__(self, loader: Any, kind: type | None = None) -> Any:
         if loader is not None and self._host.is_probing():
             loader._loader_replaced(self._host.library, self._host.remedy)
+            self._host.before_replacing(loader)
         if loader is None or self._name not in vars(loader):
             raise AttributeError(self._name)
         return vars(loader)[self._name]
 
 
 PROBES = {host.probe: Probe(host, host.probe) for host in HOSTS if host.probe}
+
+
+def forget_probes(loader: object) -> None:
+    """Delete what a library has stored on `loader` under the name of a probe."""
+    for name in PROBES:
+        vars(loader).pop(name, None)

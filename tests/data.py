@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
+from stateful_dataloader import StatefulDataLoader
+
 
 def noise():
     return random.getrandbits(20) + int(np.random.randint(1 << 20)) + int(torch.randint(1 << 20, ()))
@@ -415,3 +417,14 @@ class ShuffledByDataset(Shuffled):
 
     def __iter__(self):
         yield from self.dataset.jitter.python.sample(range(self.length), self.length)
+
+
+class HoldsOneBack(StatefulDataLoader):
+    """It reads one batch ahead, as a prefetcher does."""
+
+    def __iter__(self):
+        held = []
+        for batch in super().__iter__():
+            yield from held
+            held = [batch]
+        yield from held

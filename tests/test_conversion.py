@@ -204,11 +204,11 @@ def test_a_repeating_loader_may_ask_for_its_iterator_late(workers):
     assert (len(list(loader)), loader.epoch) == (5, 2)
 
 
-@pytest.mark.parametrize("copies_attributes", [True, False])
-def test_a_subclass_that_only_wraps_a_loader_is_refused(copies_attributes):
+@pytest.mark.parametrize("attributes", [vars, lambda inner: {}, lambda inner: vars(TorchLoader(inner.dataset))])
+def test_a_subclass_that_only_wraps_a_loader_is_refused(attributes):
     class Wrapper(TorchLoader):
         def __init__(self, inner):
-            vars(self).update(vars(inner) if copies_attributes else {}, inner=inner)
+            vars(self).update(attributes(inner), inner=inner)
 
         def __iter__(self):
             return iter(self.inner)
@@ -219,7 +219,7 @@ def test_a_subclass_that_only_wraps_a_loader_is_refused(copies_attributes):
 
 def test_a_subclass_that_holds_another_loader_is_converted():
     original = Scaled(1)
-    original.validation = TorchLoader(original.dataset)
+    original.validation = TorchLoader(range(4))
     loader = make_stateful(original)
     assert len(plain(resumed(make_stateful(original), cut(loader, 2)[1]))) == 3
 
@@ -234,3 +234,16 @@ def test_a_generators_state_holds_a_skip():
     next(batches)
     loader.skip(2)
     assert plain(resumed(make_stateful(Passing(range(6))), loader.state_dict())) == plain(batches) == [[3], [4], [5]]
+
+
+@pytest.mark.parametrize("items", [range(6), [1, 1, 1, 2, 2, 1]])
+@pytest.mark.parametrize("base", [data.HoldsOneBack, type("Further", (data.HoldsOneBack,), {})])
+def test_a_direct_subclass_may_read_ahead_too(items, base):
+    class Passing(base):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    for kind in (base, Passing):
+        loader = kind(items, None)
+        for done, state in enumerate([loader.state_dict() for _ in loader], 1):
+            assert list(resumed(kind(items, None), state)) == list(items[done:]), done

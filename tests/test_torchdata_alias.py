@@ -121,3 +121,9 @@ def test_a_subclass_may_keep_something_else_under_that_name():
     loader = type("Own", (DataLoader,), {})(range(2))
     loader.next_iter_state = "warm"
     assert (loader.next_iter_state, plain(loader)) == ("warm", [[0], [1]])
+
+
+def test_next_iter_state_refuses_a_dict_that_is_no_state():
+    loader = DataLoader(range(2))
+    with pytest.raises(StateError):
+        loader.next_iter_state = {"loader": loader.state_dict()}

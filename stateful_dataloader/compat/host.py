@@ -29,6 +29,10 @@ class Host:
         return False
 
     @classmethod
+    def before_replacing(cls, loader: Any) -> None:
+        """Called when such a read shows that `loader` is being replaced."""
+
+    @classmethod
     def has_replaced(cls, loader: Any) -> bool:
         """Whether one of the library's loaders has taken the place of `loader`, which has given one batch at most."""
         return False

@@ -19,7 +19,7 @@ from stateful_dataloader import ResumeWarning, StateError
 from tests.data import Counting, Flawed, Numbers, Rewinding
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, ByEpoch, noisy_numbers
-from tests.support import output_of, seed_all
+from tests.support import output_of, seed_all, through_disk
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate")
 
@@ -48,6 +48,7 @@ OTHERS = {
     "short last step": (lambda: DataLoader(Rewinding(LENGTH + 2 * WORLD_SIZE - 2), 2), {}),
     "padded last step": (lambda: DataLoader(ByEpoch(LENGTH - 1), 2), {}),
     "padded split batch": (lambda: DataLoader(ByEpoch(9), 2), {"split_batches": True}),
+    "our arguments": (lambda: stateful_dataloader.DataLoader(Flawed(LENGTH, {3}, True), seed=1, on_error="skip"), {}),
     "set_epoch": (lambda: DataLoader(ByEpoch(LENGTH, noisy=True), 2), {}),
     "read by every process": (lambda: DataLoader(ByEpoch(LENGTH), 2), {"dispatch_batches": False}),
 }
@@ -121,6 +122,27 @@ def check_the_wrapper_can_be_saved_by_hand():
     assert [batch.tolist() for batch in batches] == [batch.tolist() for batch in other]
 
 
+def check_padding_keeps_its_keys():
+    class Mixed(ByEpoch):
+        def sample(self, item, epoch):
+            return {"x": item, "y": -item} if item in (0, 1, 2, 3, 12) else {"weight": 1, "y": -item, "x": item}
+
+    loader, other = (accelerator_with().prepare(DataLoader(Mixed(13), 2)) for _ in range(2))
+    batches = iter(loader)
+    next(batches)
+    other.load_state_dict(through_disk(loader.state_dict()))
+    assert str(list(batches)) == str(list(other))
+
+
+def check_our_arguments_are_kept():
+    def epoch(seed):
+        seed_all(seed)
+        loader = accelerator_with().prepare(stateful_dataloader.DataLoader(noisy_numbers(LENGTH), 2, True, seed=5))
+        return [batch.tolist() for batch in loader]
+
+    assert epoch(0) == epoch(1)
+
+
 def check_a_left_out_batch_leaves_the_ranks_in_step():
     from stateful_dataloader.integrations.accelerate import prepare
 
@@ -138,6 +160,8 @@ def main(folder):
         check_scenario(name, *scenario, folder / name)
     check_the_wrapper_can_be_saved_by_hand()
     check_a_left_out_batch_leaves_the_ranks_in_step()
+    check_padding_keeps_its_keys()
+    check_our_arguments_are_kept()
     if WORLD_SIZE > 1:
         for name, scenario in MAP_STYLE.items():
             check_scenario(name, *scenario, folder / f"{name} on main", on_main_only=True)

@@ -89,6 +89,19 @@ def test_two_devices(tmp_path):
     assert support.launch(2, "-m", __name__, tmp_path).count("all exact") == 2
 
 
+def check_each_ranks_stand_in(fabric, file):
+    def make():
+        return fabric.setup_dataloaders(DataLoader(Flawed(12, {5, 7}), sampler=list(range(12)), on_error="skip"))
+
+    loader, seen = make(), []
+    for batch in loader:
+        seen.append(batch.tolist())
+        fabric.save(file / str(len(seen)), {"loader": loader})
+    for done in (2, 3):
+        fabric.load(file / str(done), {"loader": (loader := make())})
+        assert [batch.tolist() for batch in loader] == seen[done:], done
+
+
 def on_two_devices(folder):
     warnings.simplefilter("error", ResumeWarning)
     fabric = launched("lightning.fabric")
@@ -99,6 +112,7 @@ def on_two_devices(folder):
     assert len(list(fabric.setup_dataloaders(loader))) == 4
     with pytest.raises(StateError, match=r"Lightning has replaced this loader.*setup_dataloaders"):
         loader.state_dict()
+    check_each_ranks_stand_in(fabric, folder / "stand-in")
     print("all exact")
 
 

@@ -14,7 +14,7 @@ import torch
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
 from stateful_dataloader.distributed import in_step
 from stateful_dataloader.sampler import ShardedSampler, TokenBudgetSampler
-from tests.data import Counting, Flawed, Numbers, Rewinding, Shuffled, Stream
+from tests.data import Counting, Flawed, HoldsOneBack, Numbers, Rewinding, Shuffled, Stream
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, Audited, ByEpoch, Endless, Replayed, Sized, noisy_numbers
 from tests.support import ENVIRONMENT, output_of, seed_all
@@ -193,6 +193,7 @@ SCENARIOS = {
     "zipped loaders": (pair("min_size", numbers(), lambda: DataLoader(noisy_numbers(20), 2, True)), {}),
     "stream with seed=": (stream(Stream, seed=3), {}),
     "sampler without a length": (lambda: DataLoader(Numbers(9), 2, sampler=Restarting()), {}),
+    "subclass that reads ahead": (lambda: HoldsOneBack(Numbers(9), 2, True), {}),
     "in step": (lambda: in_step(stream(Rewinding)()), {}),
 }
 ON_TWO_RANKS = list(SCENARIOS)[:6]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stateful_dataloader import DataLoader, ResumeWarning, StateError
-from tests.data import Flawed, Numbers
+from tests.data import Flawed, HoldsOneBack, Numbers
 from tests.integrations import support
 from tests.integrations.support import Replayed
 from tests.integrations.test_lightning import SCENARIOS, L, Model, SaveEverywhere, numbers, pair, stream, trainer_with
@@ -156,6 +156,28 @@ def test_a_size_that_is_set_on_a_batch_sampler_between_epochs_resumes_with_light
         )
 
 
+@pytest.mark.parametrize(("size", "limit"), [(8, 2), (2, None)])
+def test_a_resumed_scripts_own_size_and_limit_hold(size, limit, tmp_path):
+    def with_size(size):
+        loader = DataLoader(Numbers(24), 4)
+        loader.batch_sampler.batch_size = size
+        return loader
+
+    fit(lambda: with_size(8), SaveEverywhere(tmp_path), max_epochs=1, limit_train_batches=limit)
+    seen = fit(lambda: with_size(size), checkpoint=tmp_path / "0-end", max_epochs=2).seen
+    assert [len(each.batch) for each in seen] == [size] * (24 // size)
+
+
+def test_a_subclass_whose_batches_cannot_be_counted_warns_at_a_save(tmp_path):
+    class Copying(HoldsOneBack):
+        def __iter__(self):
+            yield from map(torch.clone, super().__iter__())
+
+    model = fit(lambda: Copying(Numbers(12), 2), max_steps=3)
+    with pytest.warns(ResumeWarning, match="reads ahead, and changes the batches"):
+        model.trainer.save_checkpoint(tmp_path / "last")
+
+
 def test_a_loader_that_cannot_be_saved_trains_until_it_is(tmp_path):
     class Bypassing(DataLoader):
         def __iter__(self):
@@ -187,22 +209,43 @@ class Model(L.LightningModule):
     def train_dataloader(self):
         from stateful_dataloader import DataLoader, sampler
         sharded = DataLoader(range(16), 2, sampler=sampler.ShardedSampler(range(16)))
-        return [sharded, DataLoader(range(16), 2, True, seed=5)]
+        return [sharded, DataLoader(range(16), 2, shuffle=True, seed=5)]
     def training_step(self, batch, index):
         self.seen += batch[0].tolist() + batch[1].tolist()
         return self.weight.sum()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
-model = Model()
-L.Trainer(max_epochs=1, devices=2, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(model)
-print(f"{len(model.seen)} samples, seed {model.trainer.train_dataloader[1].seed}")
+class Switching(Model):
+    def train_dataloader(self):
+        return super().train_dataloader() if self.current_epoch else [torch.utils.data.DataLoader(range(16), 2)] * 2
+
+class Theirs(torch.utils.data.DataLoader):
+    pass
+
+class Converting(Model):
+    def train_dataloader(self):
+        from stateful_dataloader import make_stateful
+        return [make_stateful(kind(range(16), 2), seed=5) for kind in (torch.utils.data.DataLoader, Theirs)]
+
+def fit(model, *loaders):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = L.Trainer(max_epochs=2, devices=2, reload_dataloaders_every_n_epochs=1, **quiet)
+    trainer.fit(model, *loaders)
+    assert (len(model.seen), trainer.train_dataloader[1].seed) == (32, 5), type(model)
+    assert all(loader.state_dict() for loader in trainer.train_dataloader)
+
+for kind in (Model, Switching, Converting):
+    fit(kind())
+Model.train_dataloader = L.LightningModule.train_dataloader
+fit(Model(), Converting().train_dataloader())
+print("all whole")
 """
 
 
-def test_two_ranks_split_each_loader_once_after_a_late_import(tmp_path):
+def test_two_ranks_split_each_loader_once_and_keep_its_arguments(tmp_path):
     (tmp_path / "late.py").write_text(TWO_RANKS_LATE_IMPORT)
-    assert support.launch(2, tmp_path / "late.py").count("16 samples, seed 5") == 2
+    assert support.launch(2, tmp_path / "late.py").count("all whole") == 2
 
 
 LATE_IMPORT = """

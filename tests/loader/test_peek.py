@@ -202,6 +202,11 @@ class ReadsAhead(DataLoader):
             yield batch
 
 
+class ReadsAheadAndCopies(ReadsAhead):
+    def __iter__(self):
+        yield from map(torch.clone, super().__iter__())
+
+
 class CountsOnItself(DataLoader):
     step = 0
 
@@ -211,7 +216,7 @@ class CountsOnItself(DataLoader):
             yield batch + 100 * self.step + random.random()
 
 
-@pytest.mark.parametrize("kind", [Counts, ReadsAhead])
+@pytest.mark.parametrize("kind", [Counts, ReadsAheadAndCopies])
 def test_a_subclasss_iterator_that_keeps_something_between_batches_is_warned_of(kind):
     batches = iter(loader := kind(range(8)))
     next(batches)
@@ -219,8 +224,9 @@ def test_a_subclasss_iterator_that_keeps_something_between_batches_is_warned_of(
         loader.peek()
 
 
-def test_one_that_keeps_it_on_the_loader_is_peeked_at_exactly():
-    batches = iter(loader := CountsOnItself(range(8), shuffle=True))
+@pytest.mark.parametrize("kind", [CountsOnItself, ReadsAhead])
+def test_one_that_keeps_it_on_the_loader_or_only_reads_ahead_is_peeked_at_exactly(kind):
+    batches = iter(loader := kind(range(8), shuffle=True))
     next(batches)
     assert plain(loader.peek()) == plain(next(batches))
 

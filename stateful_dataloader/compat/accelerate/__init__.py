@@ -10,7 +10,9 @@ With `use_stateful_dataloader=True` and `replace_torchdata()`, the replacement i
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from ...engine.settings import samplers_in
 from ..host import Host, even_if_frozen, instances_of
@@ -27,10 +29,15 @@ class AccelerateHost(Host):
     library = "Accelerate"
     remedy = REMEDY
     probe = "_is_accelerate_prepared"
+    _original: ClassVar[Callable[[], Any]] = type(None)  # returns the loader that is being replaced, or None
 
     @classmethod
     def is_probing(cls) -> bool:
         return is_running()
+
+    @classmethod
+    def before_replacing(cls, loader: Any) -> None:
+        cls._original = weakref.ref(loader)
 
     @classmethod
     def has_replaced(cls, loader: Any) -> bool:
@@ -46,6 +53,11 @@ class AccelerateHost(Host):
         wrappers = instances_of(_MODULES, "DataLoaderAdapter") if is_replaced_by(type(loader)) else []
         for wrapper in wrappers:
             if vars(wrapper).get("base_dataloader") is loader:
+                original, cls._original = cls._original(), type(None)
+                # Accelerate passes on only torch's arguments. It may have wrapped the dataset, to share it out.
+                datasets = loader.dataset, getattr(loader.dataset, "dataset", None)
+                if original is not None and any(each is original.dataset for each in datasets):
+                    loader._loader_take_arguments(original)
                 WrapperState(wrapper, loader).install()
                 for accelerator in even_if_frozen(lambda: instances_of(["accelerate.accelerator"], "Accelerator")):
                     add_hooks(accelerator)

@@ -8,7 +8,7 @@ samples are saved, and take the place of those that the resumed loop keeps.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ class Padding:
 
     def __init__(self, is_resumed: Callable[[], bool]) -> None:
         """`is_resumed` is asked at a loop's first step, and says whether the epoch had steps before that one."""
-        self.tensors: list[torch.Tensor] = []  # the tensors in this epoch's kept samples, on the CPU
+        self.samples: Any = None  # those kept for this epoch, as plain data on the CPU
         self._is_resumed = is_resumed
         self._is_first_call = False
         self._slice_fn: Any = None
@@ -35,13 +35,20 @@ class Padding:
             return samples
         self._is_first_call = False
         utils = sys.modules["accelerate.utils"]
-        found: list[torch.Tensor] = []
-        utils.recursively_apply(found.append, samples)
         # Only process 0 reads the loader, so only it knows whether this loop resumes an epoch.
-        [saved] = utils.broadcast_object_list([self.tensors if self._is_resumed() else []])
+        [saved] = utils.broadcast_object_list([self.samples if self._is_resumed() else None])
         # The saved samples are too few if there are more processes now.
-        if len(saved) != len(found) or any(len(old) < len(new) for old, new in zip(saved, found, strict=True)):
-            self.tensors = [each.detach().to("cpu", copy=True) for each in found]
+        if saved is None or utils.find_batch_size(saved) < utils.find_batch_size(samples):
+            self.samples = _plain(samples)
             return samples
-        self.tensors, kept = saved, iter(saved)
-        return utils.recursively_apply(lambda tensor: next(kept).to(tensor.device), samples)
+        self.samples = saved
+        return utils.send_to_device(saved, utils.find_device(samples))
+
+
+def _plain(samples: Any) -> Any:
+    """Copy `samples` into dicts and lists, which `torch.load` accepts. Accelerate only indexes them."""
+    if isinstance(samples, Mapping):
+        return {key: _plain(value) for key, value in samples.items()}
+    if isinstance(samples, list | tuple):
+        return list(map(_plain, samples))
+    return samples.detach().to("cpu", copy=True) if isinstance(samples, torch.Tensor) else samples

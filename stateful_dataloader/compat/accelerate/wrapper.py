@@ -26,7 +26,7 @@ from .padding import Padding
 _ATTRIBUTE = "_stateful_dataloader_state"  # the wrapper's attribute that holds its `WrapperState`
 _EPOCH = "accelerate_iteration"  # the key, beside the loader's own, of the wrapper's count of epochs
 _FILES = "stateful_dataloader_files"  # the only key in Accelerate's own file, if each process has written another
-_PADDING = "accelerate_padding"  # the key of `Padding.tensors`, for a dispatcher that pads
+_PADDING = "accelerate_padding"  # the key of `Padding.samples`, for a dispatcher that pads
 
 _hooked: weakref.WeakSet[Any] = weakref.WeakSet()  # the accelerators that have our hooks
 
@@ -65,7 +65,7 @@ class WrapperState:
         is_in_loop = any(each is wrapper for each in wrapper.gradient_state.dataloader_references)
         epoch = wrapper.iteration + (wrapper.end_of_dataloader and is_in_loop)
         state: dict[str, Any] = self._loader.state_dict(after_batch=after_batch)
-        return state | {_EPOCH: epoch} | ({_PADDING: list(self._padding.tensors)} if self._pads() else {})
+        return state | {_EPOCH: epoch} | ({_PADDING: self._padding.samples} if self._pads() else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if _FILES in state_dict:
@@ -75,7 +75,7 @@ class WrapperState:
         wrapper = self._wrapper
         if not (self._is_dispatcher and process_rank().rank):  # Otherwise process 0 reads for this one.
             self._loader.load_state_dict(state_dict)
-            self._padding.tensors = list(state_dict.get(_PADDING, ()))
+            self._padding.samples = state_dict.get(_PADDING)
         wrapper.iteration = check_integer(_EPOCH, state_dict.get(_EPOCH, wrapper.iteration))
         wrapper.end_of_dataloader = False
         self._loaded = state_dict

@@ -140,7 +140,7 @@ class PreparedLoader:
             self.loader._loader_rely_on_length()
         if self.loader is not loader:
             loader._loader_replaced(
-                "prepare()", "Use accelerator.save_state(), which saves the loader that it returned"
+                "prepare()", "Use accelerator.save_state(), which saves the loader that prepare() returned"
             )
         self.dataset = loader.dataset
         self.batch_size = loader.batch_size

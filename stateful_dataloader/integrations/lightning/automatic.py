@@ -1,12 +1,13 @@
 """`AutomaticResume`: the `ExactResume` that joins a `Trainer` without being passed, so that the import is enough.
 
-The user has not asked for it, so it must never stop a run that Lightning alone could do:
+The user has not asked for it, so it stops a run only where a checkpoint would be wrong:
 
 | the run has                                     | the callback                                      |
 |-------------------------------------------------|---------------------------------------------------|
 | an `ExactResume` of the user's                  | does nothing                                      |
 | no training loader of ours                      | does nothing                                      |
 | a set-up that `ExactResume` would refuse        | leaves the loaders to Lightning; a save says why  |
+| a loader that cannot be saved                   | trains, and raises at the first save              |
 | anything else                                   | is an `ExactResume`                               |
 """
 
@@ -24,10 +25,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 # The hooks of `ExactResume` that take `(trainer, pl_module, ...)`, and that run only while it is in charge.
-_HOOKS = (
-    *("on_train_batch_end", "on_validation_end", "on_train_epoch_end"),
-    *("on_train_end", "on_exception", "teardown"),
-)
+_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end")
 _UNSUPPORTED = "A resume from this checkpoint may lose or repeat batches: {0}"
 _UNUSED = "The checkpoint holds the position of its training loaders, which this run cannot use: {0}"
 _NOT_OURS = "no training loader is a stateful_dataloader.StatefulDataLoader"
@@ -37,7 +35,8 @@ class AutomaticResume(private.Callback):
     """Runs an `ExactResume` wherever that can work."""
 
     def __init__(self) -> None:
-        self._inner: ExactResume | None = None  # None while the callback does nothing
+        self._resume: ExactResume | None = None  # None if the callback does nothing in this `fit`
+        self._inner: ExactResume | None = None  # `_resume`, while that is in charge of the present loaders
         self._obstacle: str | None = None  # why the run's loaders are ours, and yet cannot be resumed exactly
         self._gives_way = True
         self._has_loaded = False  # whether `fit` was given a checkpoint that `ExactResume` had saved
@@ -45,7 +44,7 @@ class AutomaticResume(private.Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        self._inner = self._obstacle = None
+        self._resume = self._inner = self._obstacle = None
         self._has_loaded = False
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         first = next((each for each in callbacks if isinstance(each, AutomaticResume)), self)
@@ -54,11 +53,19 @@ class AutomaticResume(private.Callback):
             return
         try:
             private.check_release(trainer)
-            self._inner = ExactResume()
+            self._resume = self._inner = ExactResume()
         except RuntimeError as error:
             self._obstacle = str(error)
         else:
             self._inner.setup(trainer, pl_module, stage)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._resume is not None:
+            self._resume.teardown(trainer, pl_module, stage)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._resume is not None:
+            self._resume.on_exception(trainer, pl_module, exception)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._inner is not None and KEY in checkpoint and trainer.state.fn == "fit":
@@ -78,8 +85,8 @@ class AutomaticResume(private.Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # `reload_dataloaders_every_n_epochs` may have replaced the loaders.
-        if self._inner is None and not (self._gives_way or self._obstacle) and has_our_loader(trainer):
-            self.setup(trainer, pl_module, "fit")
+        if self._inner is None and not self._obstacle and has_our_loader(trainer):
+            self._inner = self._resume
         if self._inner is not None and self._check_loaders(trainer):
             self._inner.on_train_epoch_start(trainer, pl_module)
 

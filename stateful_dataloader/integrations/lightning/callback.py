@@ -24,6 +24,7 @@ from ...loader import StatefulDataLoader
 from . import private
 from .loaders import (
     after_first_step,
+    asked_of,
     batches_done,
     is_about_to_cycle,
     is_resized,
@@ -110,6 +111,7 @@ class ExactResume(private.Callback):
         private.check_release(trainer)
         self._bookmark = self._resumed = None
         self._loaded = []
+        self._held_warnings = {}
         self._fit_overrides.undo()
         prepare = functools.partial(prepare_loader, before_dropping=self._capture_states)
         self._fit_overrides.intercept_loaders(trainer, prepare)
@@ -202,8 +204,9 @@ class ExactResume(private.Callback):
         return loaders
 
     def _stand_down(self, trainer: Trainer) -> None:
-        """Undo every change to the trainer, and leave the rest of `fit` to Lightning."""
-        self._fit_overrides.undo()
+        """Stop following the training. Loaders are still prepared as before, so none is shared out twice."""
+        self._loop = self._step = self._bookmark = None
+        self._loaded = []
         private.unhook_fetches(trainer)
 
     # Following the training:
@@ -268,7 +271,9 @@ class ExactResume(private.Callback):
         counts = loop.counts_before_next_epoch(step.counts) if ended else step.counts
         places = [_place_of(loader, loop, step) for loader in self._loaders]
         generators = self._training_generators if validating else _GENERATORS.read()
-        lengths = loop.read_lengths() if any(map(is_resized, self._loaders)) else None
+        lengths = None
+        if any(map(is_resized, self._loaders)):
+            lengths = loop.read_lengths() | {"asked": asked_of(loop, self._loaders)}
         discard = ended and not loop.is_exhausted
         self._bookmark = Bookmark(counts, [], generators, discard, lengths=lengths, places=places)
 
@@ -323,7 +328,8 @@ class ExactResume(private.Callback):
             # present loaders are then thrown away, and may rightly be for other data than the checkpoint's.
             if counts.batches or not loop.will_reload or len(bookmark.states) != len(self._loaders):
                 raise StateError(f"{error}. {_NEW_DATA}") from error
-        if world_size_changed or not any(map(is_resized, self._loaders)):
+        is_same_script = (bookmark.lengths or {}).get("asked") == asked_of(loop, self._loaders)
+        if world_size_changed or not (is_same_script and any(map(is_resized, self._loaders))):
             bookmark = bookmark._replace(lengths=None)
         if bookmark.lengths:
             loop.write_lengths(bookmark.lengths)
@@ -390,7 +396,7 @@ class Bookmark(NamedTuple):
     discard: bool = False
     data_version: str | int | None = None
     # Lightning measures the loaders only when it sets them up. If the script has changed a batch size, a resumed run
-    # would measure other lengths. So in that case this has the saved run's.
+    # would measure other lengths. So in that case this has the saved run's, which hold while `asked_of` is the same.
     lengths: dict[str, Any] | None = None
     places: Sequence[Place] = ()  # each loader's position, until `with_states` turns them into `states`
     error: str | None = None  # why `with_states` could not do that

@@ -20,7 +20,7 @@ from ...engine.control.signature import data_rank
 from ...introspection.probing import length_of
 from ...loader import StatefulDataLoader
 from ..doubts import warn_if_maybe_sharded
-from .private import FitLoop, Overrides, forget_call_of_torchs_init, log_as_step, logged_by_step, training_loaders
+from .private import FitLoop, Overrides, log_as_step, logged_by_step, training_loaders
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -43,11 +43,10 @@ def prepare_loader(loader: Any, share_out: Callable[[Any], Any], before_dropping
     """
     if isinstance(loader, InStep):
         return InStepLoader(loader, prepare_loader(loader.batches, share_out, before_dropping), before_dropping)
-    if isinstance(loader, StatefulDataLoader):
-        forget_call_of_torchs_init(loader)
     prepared = loader if _would_be_shared_twice(loader) else share_out(loader)
     if prepared is not loader and isinstance(loader, StatefulDataLoader):
         warn_if_maybe_sharded(loader)
+        prepared._loader_take_arguments(loader)
     return prepared
 
 
@@ -96,6 +95,12 @@ def is_resized(loader: StatefulDataLoader[Any]) -> bool:
     manager = loader._loader_manager()
     config = manager.current.status.state.config
     return bool(config.resizes) or size_now(loader._loader_settings()) not in (None, manager.objects.built_batch_size)
+
+
+def asked_of(loop: FitLoop, loaders: list[StatefulDataLoader[Any]]) -> list[Any]:
+    """Return the script's choices that Lightning's lengths depend on: the trainer's limits, and start-up sizes."""
+    sizes = [loader._loader_manager().current.status.state.config.start_up_size for loader in loaders]
+    return [*(each if isinstance(each, int | float) else str(each) for each in loop.read_limits()), *sizes]
 
 
 def batches_done(loop: FitLoop, loaders: list[StatefulDataLoader[Any]], saved: int) -> int:

@@ -34,7 +34,6 @@ _LOG_ARGUMENTS = (
     *("name", "prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"),
     *("enable_graph", "add_dataloader_idx", "metric_attribute"),
 )
-_TORCHS_POSITIONAL_ARGUMENTS = 13  # of `DataLoader`, from `dataset` to `generator`
 # Which of `lightning` and `pytorch_lightning` the training script has imported, before `_import_callbacks` loads both.
 _IN_USE = [releases for releases in LIGHTNING if releases.package in sys.modules]
 
@@ -230,6 +229,10 @@ class FitLoop:
         numbers = {"limits": self._combined.limits, "max_batches": fit.max_batches, "length": self._fetcher.length}
         return numbers | {"val_check_batch": fit.trainer.val_check_batch}
 
+    def read_limits(self) -> list[Any]:
+        """Return the trainer's arguments that those numbers depend on."""
+        return [self._fit.trainer.limit_train_batches, self._fit.trainer.val_check_interval]
+
     def write_lengths(self, numbers: dict[str, Any]) -> None:
         self._combined.limits = numbers["limits"]
         self._fit.max_batches = numbers["max_batches"]
@@ -273,17 +276,6 @@ class FitLoop:
         """
         iter(self._fetcher)
         self._fetcher.fetched += self._epoch.batch_progress.current.ready
-
-
-def forget_call_of_torchs_init(loader: object) -> None:
-    """Have Lightning rebuild `loader` from its attributes, if it has recorded the wrong call.
-
-    While `train_dataloader()` runs, Lightning records how the loader classes that it knows are called. It does not know
-    ours if that hook is the first to import it. It then records our own call of torch's `__init__`, which has all the
-    positional arguments, and lacks ours such as `seed`.
-    """
-    if len(vars(loader).get("__pl_saved_args", ())) == _TORCHS_POSITIONAL_ARGUMENTS:
-        del vars(loader)["__pl_saved_args"]
 
 
 def unhook_fetches(trainer: Trainer) -> None:
