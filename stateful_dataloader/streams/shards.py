@@ -21,6 +21,7 @@ from ..checkpoint.fingerprint import describe_unread, fingerprint
 from ..checkpoint.generators import derive_seed
 from ..checkpoint.migrate import checksum_of_shards
 from ..checkpoint.shards import MAX_SHARDS
+from ..engine.user_state.identity import common_prefix
 from ..errors import ResumeWarning, without_secrets
 from ..protocols import Sharding
 from ..sampler.permutation import Permutation
@@ -128,7 +129,7 @@ def _checksum_of_names(column: list[Any], checksum: int) -> int:
 
 def _without_root(paths: list[str]) -> list[str]:
     paths = [path.replace(os.sep, "/") for path in paths]
-    root = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - these may be URLs
+    root = common_prefix(paths).rfind("/") + 1
     return [path[root:] for path in paths]
 
 

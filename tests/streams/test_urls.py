@@ -65,7 +65,7 @@ def test_a_server_that_gzips_on_request(tmp_path, headers):
 @pytest.mark.parametrize("ending", ["jsonl", "jsonl.gz", "parquet"])
 @pytest.mark.parametrize("after_an_outage", [False, True])
 def test_a_file_that_is_replaced_in_mid_read_is_not_spliced(tmp_path, server, ending, after_an_outage):
-    rows = [{"text": f"{row:05}" * 3000} for row in range(900)] if ending == "parquet" else rows_of(0, 3000)
+    rows = [{"text": f"{row:05}" * 3000} for row in range(900)] if ending == "parquet" else rows_of(0, 9000)
     path = write(tmp_path / f"a.{ending}", rows, **{"compression": None} if ending == "parquet" else {})
     reader = read(f"{server.url}/{path.name}", retries=0, storage_options=SMALL_BLOCKS)
     seen = [next(reader)]

@@ -206,7 +206,7 @@ def _checksum_of_names(items: Sequence[Any], field: Any) -> int:
         ends = ["/".join(name.partition("?")[0].rsplit("/", depth)[-depth:]) for names in chunks() for name in names]
         if len(set(ends)) == len(ends):
             return zlib.crc32("\0".join(ends).encode(errors="surrogatepass"))
-    common = os.path.commonprefix([edge for names in chunks() for edge in (min(names), max(names))])  # noqa: RUF071
+    common = common_prefix([edge for names in chunks() for edge in (min(names), max(names))])
     common = common.partition("?")[0]
     root = common[: max(common.rfind("/"), common.rfind("\\")) + 1]
     checksum = 0
@@ -215,3 +215,9 @@ def _checksum_of_names(items: Sequence[Any], field: Any) -> int:
         text = _QUERY.sub(r"\1", text) if "?" in text else text
         checksum = zlib.crc32(text.replace("\0" + root, "\0").encode(errors="surrogatepass"), checksum)
     return checksum
+
+
+def common_prefix(names: list[str]) -> str:
+    """Return the characters that all `names` begin with. `os.path.commonpath` would not do for URLs."""
+    first, last = min(names, default=""), max(names, default="")
+    return first[: next((at for at, (one, other) in enumerate(zip(first, last, strict=False)) if one != other), None)]
