@@ -52,8 +52,11 @@ def one_torch_thread():
     torch.set_num_threads(1)
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True, scope="module")
 def imports_out_of_the_collectors_way():
-    """Freeze the imported objects, for speed: every resume searches the unfrozen ones for an `itertools.cycle`."""
+    """Freeze the imported objects, for speed: every resume searches the unfrozen ones for an `itertools.cycle`.
+
+    This is repeated for each file, since tests import more as they run.
+    """
     gc.collect()
     gc.freeze()
