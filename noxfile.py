@@ -64,7 +64,8 @@ def trainers(session):
     """The libraries of `tests/trainers`. Some need torchvision, and so another build of torch."""
     session.install("torch==2.14.1", "torchvision==0.29.1", "-e", ".[test]", *TRAINERS_NEED.split())
     session.install("--no-deps", "-r", "tests/releases/trainers.txt")
-    run_tests(session, "tests/trainers")
+    # Mosaic names its shared memory by a count for the whole machine, so its tests must not run side by side.
+    run_tests(session, "--dist", "loadfile", "tests/trainers")
 
 
 @nox.session(venv_backend="uv")
