@@ -217,7 +217,7 @@ class StatefulDataLoader(DataLoader[T_co]):
 
         It has no side effect, and is safe at any moment, in any thread or signal handler. If the state holds a class
         that plain `torch.load` would refuse, it warns once. If a subclass's `__iter__` is a generator that reads ahead,
-        the state is as of the last batch that it has yielded.
+        the state is as of the last batch that it has yielded, unless that subclass overrides this method.
 
         Args:
             after_batch: Gives the state after this many batches of the epoch instead, counted as `progress.batches` is.
@@ -234,10 +234,12 @@ class StatefulDataLoader(DataLoader[T_co]):
         self.__usage.before_save(self)
         if after_batch is None or self.__is_in_framework:  # A framework's count comes from `_loader_delivered`.
             self.__tallies.warn_if_uncounted(type(self).__name__)
-        if after_batch is None:
-            after_batch = self.__tallies.to_save()
+        is_asked = after_batch is not None
+        if not is_asked:
+            after_batch = self.__tallies.after_batch(is_for_save=True)
         user: dict[str, Any] = {}
-        state = encode(Saved((self.__controller.checkpoint_to_save(self.__settings(), after_batch),)), user)
+        checkpoint = self.__controller.checkpoint_to_save(self.__settings(), after_batch, keeps_break=not is_asked)
+        state = encode(Saved((checkpoint,)), user)
         if user:
             self.__unloadable.warn_of(user)
         return state
@@ -350,9 +352,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         settings = self.__settings_to_iterate()
         own = StatefulDataLoader
         is_own = type(self).__iter__ is own.__iter__ and type(self)._get_iterator is own._get_iterator
-        return peeking.peek(
-            peeking.Peeking(self, self.__controller, settings, self.__twin, not is_own, self.__tallies.to_save())
-        )
+        after_batch = self.__tallies.after_batch(is_for_save=False)
+        return peeking.peek(peeking.Peeking(self, self.__controller, settings, self.__twin, not is_own, after_batch))
 
     @property
     def epoch(self) -> int:
@@ -563,7 +564,9 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _loader_iterated(self, batches: Any, is_generator: bool) -> Any:
         """Note that a subclass's `__iter__` has returned `batches`. Return what its caller is to get."""
         if "_StatefulDataLoader__usage" in vars(self):  # A subclass need not have called our `__init__`.
-            batches = self.__tallies.going_out(batches) if is_generator else batches
+            # A subclass with a `state_dict` of its own may save the batches that it holds.
+            if is_generator and type(self).state_dict is StatefulDataLoader.state_dict:
+                batches = self.__tallies.going_out(batches)
             self.__usage.note_iterated(batches)
         return batches
 

@@ -28,10 +28,11 @@ from .engine.control.manager import EpochManager
 from .errors import ResumeWarning
 
 _READS_AHEAD = (
-    "A resume from this state will lose batches: {name}.__iter__ reads ahead, and changes the batches, so they cannot "
-    "be counted. Have it yield the same objects, or save with state_dict(after_batch=n), where n is how many of the "
-    "epoch's the model has seen."
+    "A resume from this state will lose batches: {name}.__iter__ reads ahead, and its batches cannot be counted. It "
+    "changes them, or holds one from before a skip() or from an earlier epoch. If it changes them, save with "
+    "state_dict(after_batch=n), where n is how many of the epoch's the model has seen."
 )
+_END: Any = object()
 
 
 class Tallies:
@@ -39,53 +40,72 @@ class Tallies:
 
     def __init__(self, manager: EpochManager) -> None:
         self._manager = manager
-        self._newest: _Tally | None = None
+        self._newest: _Tally | None = None  # kept after a `break`, since a save may follow
         self._all: weakref.WeakSet[_Tally] = weakref.WeakSet()  # the newest, and those whose generators are alive
+        self._running: dict[int, _Tally] = {}  # by thread, the tally whose generator is making a batch
 
     def going_out(self, generator: Iterator[Any]) -> Iterator[Any]:
         """Yield from `generator`, which a subclass's `__iter__` has returned."""
-        if self._newest is not None and self._newest.is_starting:  # A further subclass's generator reads this one.
+        if self._reader() is not None:  # A further subclass's generator reads this one, and has the tally.
             yield from generator
             return
         tally = self._newest = _Tally()
         self._all.add(tally)
         try:
-            for batch in generator:
+            while (batch := self._next(generator, tally)) is not _END:
                 tally.note_out(batch)
                 yield batch
+            self._all.discard(tally)
         finally:
-            tally.is_starting = False
-        self._all.discard(tally)
-        if self._newest is tally:
-            self._newest = None
+            tally.is_closed = True
 
     def going_in(self, batches: Any) -> Any:
-        """Return what `super().__iter__()` is to give to the generator. `batches` is our new iterator."""
-        tally = self._newest
+        """Return what `super().__iter__()` is to give to its caller. `batches` is our new iterator."""
+        tally = self._reader()
         if tally is None:
             return batches
-        tally.iterator_id = self._manager.last_iterator_id
-        tally.is_starting = False
+        tally.note_iterator(self._manager.last_iterator_id)
         return _Counted(batches, self._manager, tally)
 
     def passed_on(self) -> int | None:
         """Return how many of the epoch's batches the generator has passed on, or None if that is not known."""
         tally = self._followed()
-        if tally is None or (tally.passed_on == tally.taken and self._manager.delivered > tally.taken):
-            return None  # In the second case it holds no batch back, and the script has called `skip()`.
-        return tally.passed_on
+        return None if tally is None or self._awaits_skip(tally) else tally.passed_on
 
-    def to_save(self) -> int | None:
-        """Return the `after_batch` for a state as of the last batch passed on, or None if the present state is that."""
-        batches = self.passed_on()
+    def after_batch(self, is_for_save: bool) -> int | None:
+        """Return the `after_batch` for a state as of the last batch passed on, or None if the present state will do.
+
+        After a `break`, the held batches matter only to a save, since this run goes on with the next epoch.
+        """
+        tally, batches = self._followed(), self.passed_on()
+        if tally is None or (tally.is_closed and not (is_for_save and tally.holds_batches)):
+            return None
+        # A generator that reads ahead meets the epoch's end before it yields the last batch.
         is_present = batches == self._manager.delivered and not self._manager.described_epoch.status.state.finished
         return None if is_present else batches
 
     def warn_if_uncounted(self, name: str) -> None:
         tally = self._followed()
-        if tally is not None and tally.passed_on is None and tally.reads_ahead and not tally.has_warned:
+        if tally is not None and tally.holds_batches and self.passed_on() is None and not tally.has_warned:
             tally.has_warned = True
             warnings.warn(_READS_AHEAD.format(name=name), ResumeWarning, stacklevel=3)
+
+    def _next(self, generator: Iterator[Any], tally: _Tally) -> Any:
+        thread = threading.get_ident()
+        self._running[thread] = tally
+        try:
+            return next(generator, _END)
+        finally:
+            self._running.pop(thread, None)
+
+    def _reader(self) -> _Tally | None:
+        """Return the tally of the generator that is calling, itself or through a thread that it has started."""
+        thread, newest = threading.get_ident(), self._newest
+        is_helper = newest is not None and not newest.is_closed and thread != newest.thread
+        return self._running.get(thread, newest if is_helper else None)
+
+    def _awaits_skip(self, tally: _Tally) -> bool:
+        return self._manager.delivered > tally.taken and not tally.has_other_thread
 
     def _followed(self) -> _Tally | None:
         if not self._all:
@@ -104,32 +124,47 @@ class _Tally:
     """Matches the batches that one generator takes from us with those that it yields."""
 
     def __init__(self) -> None:
-        # The place of the batch that it last yielded. None if that is no object that we gave it, as after a transform.
-        self.passed_on: int | None = None
-        self.taken = 0  # the place of the batch that it last took
         self.iterator_id: IteratorId | None = None  # the iterator of ours that it reads
-        self.is_starting = True  # until it asks for that iterator
+        self.taken = 0  # the place of the batch that it last took
+        self.thread = threading.get_ident()
+        self.has_other_thread = False
+        self.is_closed = False
         self.has_warned = False
-        self._inside: deque[_Taken] = deque(maxlen=MAX_BATCHES_BACK)
+        self._inside: deque[_Taken] = deque(maxlen=MAX_BATCHES_BACK)  # taken, and not yet yielded
+        self._yielded: _Taken | None = None  # None if what it last yielded is no object of ours, as after a transform
         self._lock = threading.Lock()
-        self._thread = threading.get_ident()
-        self._has_other_thread = False
         self._ins = self._outs = 0
+        self._ins_at_iter = 0  # `_ins` when it opened its present iterator
         self._first_leads: list[int] = []  # `_ins - _outs` at its first and its second yield
 
     @property
-    def reads_ahead(self) -> bool:
-        """Whether the generator prefetches: it stays ahead by a fixed count, or reads on another thread.
+    def passed_on(self) -> int | None:
+        """The place of the batch that it last yielded, unless a `skip()` or an epoch's end lies behind that batch."""
+        with self._lock:
+            last = self._yielded
+            if last is None or last.number <= self._ins_at_iter or self.taken - last.place != self._ins - last.number:
+                return None
+            return last.place
 
-        The *lead* is batches taken minus batches yielded. A growing lead is not prefetching: a generator that joins
-        every 2 batches into 1 has leads of 1, 2, 3 and so on, yet holds no batch back.
+    @property
+    def holds_batches(self) -> bool:
+        """Whether it has taken batches that it has yet to yield.
+
+        If it yields other objects, go by its *lead*: batches taken minus batches yielded. A prefetcher's is fixed. A
+        generator that joins every 2 batches into 1 has leads of 1, 2, 3 and so on, yet holds no batch back.
         """
+        if self._yielded is not None:
+            return bool(self._inside)
         leads = self._first_leads
-        return self._has_other_thread or (len(leads) == 2 and leads[0] == leads[1] > 0)
+        return self._ins > self._outs and (self.has_other_thread or (len(leads) == 2 and leads[0] == leads[1] > 0))
+
+    def note_iterator(self, iterator_id: IteratorId) -> None:
+        with self._lock:
+            self.iterator_id, self._ins_at_iter = iterator_id, self._ins
 
     def note_in(self, batch: Any, place: int) -> None:
         with self._lock:
-            self._has_other_thread |= threading.get_ident() != self._thread
+            self.has_other_thread |= threading.get_ident() != self.thread
             self._ins += 1
             self._inside.append(_Taken(batch, self._ins, place))
             self.taken = place
@@ -138,12 +173,14 @@ class _Tally:
         with self._lock:
             self._outs += 1
             self._first_leads = [*self._first_leads, self._ins - self._outs][:2]
-            # One object may be several batches, as a small integer can. Then go by the count, or else take the latest.
+            # One object may be several batches. Equal numbers or strings come out in order. Any other such object is a
+            # buffer that the dataset refills, and holds only the latest batch.
             same = [each for each in self._inside if each.batch is batch]
-            found = next((each for each in same if each.number == self._outs), same[-1] if same else None)
-            self.passed_on = None if found is None else found.place
-            # Forget the earlier batches. This one stays, since it may be yielded again.
-            while self._inside and self._inside[0] is not found:
+            if same:
+                self._yielded = same[0 if isinstance(batch, int | float | str | bytes) else -1]
+            elif self._yielded is not None and self._yielded.batch is not batch:  # It may yield a batch twice.
+                self._yielded = None
+            while self._inside and (self._yielded is None or self._inside[0].number <= self._yielded.number):
                 self._inside.popleft()
 
 

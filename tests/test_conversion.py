@@ -234,16 +234,3 @@ def test_a_generators_state_holds_a_skip():
     next(batches)
     loader.skip(2)
     assert plain(resumed(make_stateful(Passing(range(6))), loader.state_dict())) == plain(batches) == [[3], [4], [5]]
-
-
-@pytest.mark.parametrize("items", [range(6), [1, 1, 1, 2, 2, 1]])
-@pytest.mark.parametrize("base", [data.HoldsOneBack, type("Further", (data.HoldsOneBack,), {})])
-def test_a_direct_subclass_may_read_ahead_too(items, base):
-    class Passing(base):
-        def __iter__(self):
-            yield from super().__iter__()
-
-    for kind in (base, Passing):
-        loader = kind(items, None)
-        for done, state in enumerate([loader.state_dict() for _ in loader], 1):
-            assert list(resumed(kind(items, None), state)) == list(items[done:]), done

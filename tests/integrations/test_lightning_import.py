@@ -174,7 +174,7 @@ def test_a_subclass_whose_batches_cannot_be_counted_warns_at_a_save(tmp_path):
             yield from map(torch.clone, super().__iter__())
 
     model = fit(lambda: Copying(Numbers(12), 2), max_steps=3)
-    with pytest.warns(ResumeWarning, match="reads ahead, and changes the batches"):
+    with pytest.warns(ResumeWarning, match="reads ahead, and its batches cannot be counted"):
         model.trainer.save_checkpoint(tmp_path / "last")
 
 

@@ -175,3 +175,13 @@ def test_a_run_that_chose_a_new_size_at_start_up_resumes_its_own_later_one():
     assert len(next(iter(loader))) == 6
     loader.batch_sampler.batch_size = 10
     assert list(map(len, start_up(6, loader.state_dict()))) == [10, 10, 10]
+
+
+def test_a_size_that_an_earlier_load_restored_is_not_the_scripts_choice():
+    def state_with(size):
+        loader = DataLoader(range(16), 4)
+        loader.batch_sampler.batch_size = size
+        return cut(loader, 1)[1]
+
+    loader = resumed(DataLoader(range(16), 4), state_with(8))
+    assert list(map(len, resumed(loader, state_with(4)))) == [4, 4, 4]

@@ -188,10 +188,12 @@ class Controller:
         if status.pending_set_epoch is not None or status.named_loaded_epoch:
             self.set_epoch(epoch if status.named_loaded_epoch else status.next_epoch)
 
-    def checkpoint_to_save(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
+    def checkpoint_to_save(
+        self, settings: Settings, after_batch: int | None = None, keeps_break: bool = False
+    ) -> Checkpoint:
         """Return the checkpoint for `state_dict()`. Raise or warn if a resume from it is known to go wrong."""
         manager = self.manager
-        checkpoint = manager.checkpoint(settings, after_batch)
+        checkpoint = manager.checkpoint(settings, after_batch, keeps_break)
         epoch, status = manager.described()
         if not checkpoint.state.finished and (role := epoch.moved_by_other_pass()):
             raise StateError(_POSITION_MOVED.format(role))

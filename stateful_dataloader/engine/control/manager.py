@@ -196,18 +196,24 @@ class EpochManager:
 
     # Saving:
 
-    def checkpoint(self, settings: Settings, after_batch: int | None = None) -> Checkpoint:
-        """Return the loader's whole state: now, or as it was after that many batches of the epoch."""
+    def checkpoint(self, settings: Settings, after_batch: int | None = None, keeps_break: bool = False) -> Checkpoint:
+        """Return the loader's whole state: now, or as it was after that many batches of the epoch.
+
+        With `keeps_break`, such an earlier state still records that the loop has since left the epoch. If the script is
+        done with that epoch, the state is the present one.
+        """
         with self.lock:
             epoch, status = self.described()
             checkpoint = status.pinned_checkpoint or self.capture(settings, epoch, status)
             # Once `set_epoch` has been called for the next epoch, `after_batch=0` means the start of that one.
             is_named = status.pending_set_epoch is not None and status.is_between_epochs(epoch.status)
-            is_present = after_batch is None or (is_named and not after_batch)
+            early_exit = checkpoint.early_exit if keeps_break else None
+            is_present = after_batch is None or (is_named and not after_batch) or (early_exit and early_exit.is_over)
             if not is_present and (past := epoch.history.after(after_batch or 0, epoch.status)):
                 if has_trainer_changed_objects(checkpoint.state, epoch.status.state):
                     self.warn(_CHANGED_SINCE)
                 checkpoint = checkpoint_in_the_past(checkpoint, past, epoch, settings, self.objects)
+                checkpoint = checkpoint._replace(early_exit=early_exit)
             if self._signature is None or checkpoint.state.finished:  # The dataset may grow between epochs.
                 self._signature = signature_of(settings)
             size = size_now(settings)

@@ -18,6 +18,7 @@ from ...checkpoint.records import Checkpoint, EpochConfig, EpochState
 from ...errors import check_integer
 from ..order import torchs_batch_sampler
 from ..settings import Settings
+from .user_objects import UserObjects
 
 _KEPT = 1024  # for how many past batches the sizes are kept, for `state_dict(after_batch=n)`
 
@@ -68,12 +69,12 @@ def for_this_loader(checkpoint: Checkpoint, settings: Settings, built: int | Non
     return checkpoint._replace(state=checkpoint.state._replace(config=config))
 
 
-def start_up_size(state: EpochState, settings: Settings, built: int | None) -> int:
-    """Return the size that this run's script set before its first epoch, or 0 if none. `state` is the loader's now."""
-    if not state.is_before_first_epoch:
-        return state.config.start_up_size
-    size = size_now(settings)
-    return 0 if size is None or size == built else size
+def start_up_size(objects: UserObjects, settings: Settings) -> int:
+    """Return the size that this run's script set before its first epoch or load, or 0 if none. Call it at both."""
+    if objects.start_up_size is None:
+        size = size_now(settings)
+        objects.start_up_size = 0 if size is None or size == objects.built_batch_size else size
+    return objects.start_up_size
 
 
 def with_start_up_size(checkpoint: Checkpoint, size: int) -> Checkpoint:

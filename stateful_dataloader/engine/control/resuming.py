@@ -70,7 +70,7 @@ def load(
     is_users = state_dict is not None
     built_size = manager.objects.built_batch_size
     as_saved, checkpoint = checkpoint, resizing.for_this_loader(checkpoint, settings, built_size)
-    start_up = resizing.start_up_size(manager.current.status.state, settings, built_size) if is_users else 0
+    start_up = resizing.start_up_size(manager.objects, settings) if is_users else 0
     checkpoint = resizing.with_start_up_size(checkpoint, start_up)
     loaded = LoadedCheckpoint.of(checkpoint, settings, knows_its_epoch)
     loaded = loaded._replace(awaits_check=is_users and not loaded.is_used_up, is_fresh=is_users)

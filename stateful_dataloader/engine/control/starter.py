@@ -129,7 +129,7 @@ class EpochStarter:
             persistent=settings.persistent_workers,
             batch_size=self._objects.built_batch_size,
             resizes=resizes,
-            start_up_size=start_up_size(last, settings, self._objects.built_batch_size),
+            start_up_size=start_up_size(self._objects, settings) or last.config.start_up_size,
             shared_seed=shared_seed,
             object_epochs=epochs,
             announce_epoch=was_named or epochs.get("dataset") != before.get("dataset"),

@@ -32,6 +32,7 @@ class UserObjects:
         )
         self.length_is_relied_on = False  # whether a framework expects `len(loader)` batches in each epoch
         self.built_batch_size = settings.batch_size  # the size before the script set any on the batch sampler
+        self.start_up_size: int | None = None  # see `resizing.start_up_size`
         self._bound_sampler: object = object()
         self._bound_outermost: object = object()
         self.bind(settings)
