@@ -1,6 +1,7 @@
 """TRL's `SFTTrainer` under `StatefulTrainer`, with a small GPT-2 and a tokenizer that is made here."""
 
 import gc
+import inspect
 import json
 import warnings
 
@@ -132,6 +133,10 @@ def test_a_checkpoint_between_two_uses_of_a_rollout_warns_and_any_other_is_exact
         trainer.train(checkpoint)
         return support.weights_of(trainer.model)
 
+    if "_get_dataloader" not in inspect.getsource(trl.GRPOTrainer.get_train_dataloader):  # It builds torch's loader.
+        with pytest.raises(TypeError, match="whose state cannot be saved"):
+            grpo(2)
+        return
     with warnings.catch_warnings():
         warnings.simplefilter("error", ResumeWarning)
         assert grpo(2) == grpo(2, str(tmp_path / "checkpoint-2"))
