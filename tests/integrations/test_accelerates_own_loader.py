@@ -6,6 +6,7 @@ That call must come before torchdata is imported, so the checks run in processes
 import copy
 import gc
 import importlib.util
+import multiprocessing
 import sys
 import warnings
 from pathlib import Path
@@ -152,6 +153,7 @@ def check_a_left_out_batch_leaves_the_ranks_in_step():
 
 
 def main(folder):
+    multiprocessing.set_start_method("fork", force=True)  # as conftest.py does under pytest
     stateful_dataloader.replace_torchdata()
     warnings.simplefilter("error", ResumeWarning)
     accelerator_with()
