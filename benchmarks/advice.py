@@ -91,7 +91,7 @@ PLANTED = {
     "start-up": Planted(
         lambda: Samples(16), {"num_workers": 2, "worker_init_fn": connect}, {"persistent_workers": True}, 4
     ),
-    "a slow model": Planted(lambda: Samples(24, wait), {"num_workers": 2}, {}, step=0.5),
+    "a slow model": Planted(lambda: Samples(24, wait), {"num_workers": 2, "worker_method": "thread"}, {}, step=0.5),
 }
 
 

@@ -115,6 +115,8 @@ class Tallies:
 
 
 class _Taken(NamedTuple):
+    """A batch that a generator has taken from us."""
+
     batch: Any
     number: int  # how many batches the generator had taken with this one
     place: int  # how many batches of its epoch had been delivered with this one
