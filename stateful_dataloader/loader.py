@@ -556,10 +556,14 @@ class StatefulDataLoader(DataLoader[T_co]):
     def _loader_resumes_from(self) -> LoadedCheckpoint | None:
         return self.__controller.loaded_for_next_iterator()
 
-    def _loader_replaced(self, library: str, remedy: str) -> None:
-        """Note that `library` has built another loader in this one's place, so that this one must not be saved."""
-        if "_StatefulDataLoader__usage" in vars(self):
+    def _loader_replaced(self, library: str, remedy: str) -> bool:
+        """Note that `library` builds another loader in this one's place, so that this one must not be saved.
+
+        Returns False, and notes nothing, if this one is still being built.
+        """
+        if is_built := "_StatefulDataLoader__usage" in vars(self):
             self.__usage.note_replaced(library, remedy)
+        return is_built
 
     def _loader_iterated(self, batches: Any, is_generator: bool) -> Any:
         """Note that a subclass's `__iter__` has returned `batches`. Return what its caller is to get."""

@@ -125,9 +125,9 @@ class Probe:
         vars(loader)[self._name] = value
 
     def __get__(self, loader: Any, kind: type | None = None) -> Any:
-        if loader is not None and self._host.is_probing():
-            loader._loader_replaced(self._host.library, self._host.remedy)
-            self._host.before_replacing(loader)
+        host = self._host
+        if loader is not None and host.is_probing() and loader._loader_replaced(host.library, host.remedy):
+            host.before_replacing(loader)
         if loader is None or self._name not in vars(loader):
             raise AttributeError(self._name)
         return vars(loader)[self._name]

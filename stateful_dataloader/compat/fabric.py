@@ -16,6 +16,7 @@ from .host import Host, even_if_frozen, instances_of
 
 _PACKAGES = ("lightning.fabric", "lightning_fabric")
 _WRAPPERS = [f"{package}.wrappers" for package in _PACKAGES]
+_CALLS = "__pl_attrs_record"
 
 
 class FabricHost(Host):
@@ -32,6 +33,13 @@ class FabricHost(Host):
     def is_probing(cls) -> bool:
         # On several devices, Lightning builds a loader again with a distributed sampler.
         return process_rank().world_size > 1
+
+    @classmethod
+    def before_replacing(cls, loader: Any) -> None:
+        # Lightning passes on only the arguments that the loader's class takes, which after `make_stateful` are not
+        # ours. It then calls `function(new_loader, *arguments)` for each pair in this list.
+        carry_over = (loader,), type(loader)._loader_take_arguments
+        vars(loader)[_CALLS] = [*vars(loader).get(_CALLS, ()), carry_over]
 
     @classmethod
     def before_iter(cls, loader: Any) -> None:

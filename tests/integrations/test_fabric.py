@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
-from stateful_dataloader import DataLoader, ResumeWarning, StateError
+from stateful_dataloader import DataLoader, ResumeWarning, StateError, make_stateful
 from tests.data import Flawed, Numbers
 from tests.integrations import support
 from tests.integrations.support import RANK, WORLD_SIZE, noisy_numbers
@@ -112,6 +112,8 @@ def on_two_devices(folder):
     assert len(list(fabric.setup_dataloaders(loader))) == 4
     with pytest.raises(StateError, match=r"Lightning has replaced this loader.*setup_dataloaders"):
         loader.state_dict()
+    converted = make_stateful(type("Theirs", (torch.utils.data.DataLoader,), {})(Numbers(8)), seed=5)
+    assert fabric.setup_dataloaders(converted).seed == 5
     check_each_ranks_stand_in(fabric, folder / "stand-in")
     print("all exact")
 

@@ -46,7 +46,6 @@ def prepare_loader(loader: Any, share_out: Callable[[Any], Any], before_dropping
     prepared = loader if _would_be_shared_twice(loader) else share_out(loader)
     if prepared is not loader and isinstance(loader, StatefulDataLoader):
         warn_if_maybe_sharded(loader)
-        prepared._loader_take_arguments(loader)
     return prepared
 
 
