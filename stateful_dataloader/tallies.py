@@ -134,7 +134,7 @@ class _Tally:
         self.has_warned = False
         self._inside: deque[_Taken] = deque(maxlen=MAX_BATCHES_BACK)  # taken, and not yet yielded
         self._yielded: _Taken | None = None  # None if what it last yielded is no object of ours, as after a transform
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may save while this thread holds it.
         self._ins = self._outs = 0
         self._ins_at_iter = 0  # `_ins` when it opened its present iterator
         self._first_leads: list[int] = []  # `_ins - _outs` at its first and its second yield

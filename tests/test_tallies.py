@@ -1,6 +1,7 @@
 """Subclasses whose `__iter__` is a generator, and may hold batches back."""
 
 import itertools
+import sys
 
 import pytest
 
@@ -97,3 +98,18 @@ def test_so_is_one_that_is_held_over_an_epochs_end():
     take(batches, 3)
     with pytest.warns(ResumeWarning, match="from an earlier epoch"):
         loader.state_dict()
+
+
+@pytest.mark.timeout(20)
+def test_a_save_that_interrupts_the_tally_warns_and_does_not_wait_for_it():
+    def save(frame, event, argument):  # as a signal handler would
+        if event == "c_return" and frame.f_code.co_name in ("note_in", "note_out"):
+            loader.state_dict()
+
+    loader = HoldsOneBack(range(3), None)
+    sys.setprofile(save)
+    try:
+        with pytest.warns(ResumeWarning, match="cannot be counted"):
+            assert list(loader) == [0, 1, 2]
+    finally:
+        sys.setprofile(None)
